@@ -1,0 +1,54 @@
+"""Timing contenders in turns, and printing the ratios."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. Less is better for both figures, so a ratio above 1 is in trainloop's favour."""
+
+    case: str
+    ours: float
+    peer: str
+    theirs: float
+    unit: str = "ms"
+    note: str = ""
+
+    def __str__(self) -> str:
+        figures = f"{self.ours:,.4g} {self.unit} | {self.peer} | {self.theirs:,.4g} {self.unit}"
+        return f"| {self.case} | {figures} | {self.theirs / self.ours:.2f}x | {self.note} |"
+
+
+def race(contenders: dict[str, Callable[[int], object]], *, rounds: int = 7, warm_up: int = 1) -> dict[str, float]:
+    """Each contender's median seconds. They take turns, and get the round's number to pick fresh input by."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(warm_up + rounds):
+        for name, contender in contenders.items():
+            started = time.perf_counter()
+            contender(number)
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Run a block with this many torch threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    """Print rows as they come, as a Markdown table."""
+    print("| Case | trainloop | Peer | Peer's | Ratio | Note |\n|---|---|---|---|---|---|")
+    for row in rows:
+        print(row, flush=True)

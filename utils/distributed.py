@@ -1,0 +1,93 @@
+"""Starting a process group, and the small exchanges that keep ranks in step. All of it works on one process too."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from trainloop.utils.device import default_device
+
+T = TypeVar("T")
+
+_host_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+
+def init_from_env(*, device_type: str | None = None, timeout: timedelta | None = None) -> torch.device:
+    """Join the process group that ``torchrun`` describes, if there is one, and return this rank's device.
+
+    The engine is NCCL on CUDA and gloo on CPU. ``device_type="cpu"`` leaves the GPUs unused.
+    """
+    device = default_device(device_type)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+        store, own_rank, size = next(dist.rendezvous("env://", **({"timeout": timeout} if timeout else {})))
+        # torchrun's store outlives a restart, and would hand out the addresses of the dead workers.
+        attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=attempt, rank=own_rank, world_size=size, timeout=timeout)
+        atexit.register(_leave)
+    return device
+
+
+def _leave() -> None:
+    # After an uncaught error NCCL would wait here for ranks that are still inside a collective.
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or not hasattr(sys, "last_value")):
+        _host_groups.clear()
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    """This process's rank, or 0 without a process group."""
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    """The number of ranks, or 1 without a process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def host_group(channel: str = "loop") -> Any:
+    """A gloo group of all ranks, so that votes wait for no GPU. Each thread needs a channel of its own.
+
+    The first call for a channel is a collective.
+    """
+    if world_size() == 1:
+        return None
+    groups = _host_groups.setdefault(dist.group.WORLD, {})
+    if channel not in groups:
+        groups[channel] = dist.new_group(backend="gloo")
+    return groups[channel]
+
+
+def all_sum(numbers: Sequence[float]) -> list[float]:
+    """Each of the numbers, summed over the ranks."""
+    if world_size() == 1:
+        return list(numbers)
+    totals = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    dist.all_reduce(totals, group=host_group())
+    return totals.tolist()
+
+
+def all_gather(value: T, channel: str = "loop") -> list[T]:
+    """Every rank's value, in the order of the ranks."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=host_group(channel))
+    return values
+
+
+def broadcast(value: T, channel: str = "loop") -> T:
+    """Rank 0's value."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, src=0, group=host_group(channel))
+    return box[0]

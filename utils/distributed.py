@@ -29,9 +29,12 @@ def init_from_env(*, device_type: str | None = None, timeout: timedelta | None =
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if "WORLD_SIZE" in os.environ and not dist.is_initialized():
-        store, own_rank, size = next(dist.rendezvous("env://", **({"timeout": timeout} if timeout else {})))
+        from torch.distributed.rendezvous import rendezvous
+
+        store, own_rank, size = next(rendezvous("env://", timeout=timeout or timedelta(minutes=30)))
         # torchrun's store outlives a restart, and would hand out the addresses of the dead workers.
-        attempt = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        prefix = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        attempt = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=attempt, rank=own_rank, world_size=size, timeout=timeout)
         atexit.register(_leave)
@@ -85,9 +88,34 @@ def all_gather(value: T, channel: str = "loop") -> list[T]:
     return values
 
 
+def gather(value: T) -> list[T]:
+    """On rank 0 every rank's value, and on the others an empty list."""
+    values = [value] * world_size() if rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None, dst=0, group=host_group())
+    return values
+
+
 def broadcast(value: T, channel: str = "loop") -> T:
     """Rank 0's value."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, src=0, group=host_group(channel))
     return box[0]
+
+
+def is_fsdp(module: torch.nn.Module) -> bool:
+    """Whether ``fully_shard`` was applied to this module. Asking imports nothing."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Whether this is a ``DTensor``. Asking imports nothing."""
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a tensor, as a live view outside autograd."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]

@@ -43,8 +43,7 @@ def load_states(module: torch.nn.Module, states: Sequence[MetricState]) -> None:
             elif len(values) == 1:
                 merged = values[0]
             else:
-                stacked = torch.cat([value.reshape(-1, *metric._defaults[name].shape) for value in values])
-                merged = reduce(torch.stack(values)) if reduce else stacked
+                merged = reduce(torch.stack(values)) if reduce else torch.stack(values)
             setattr(metric, name, merged)
 
 

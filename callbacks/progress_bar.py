@@ -1,0 +1,140 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import time
+from math import inf
+from typing import TextIO
+
+from trainloop.callback import Callback
+from trainloop.callbacks._display import Display, Status, open_display
+from trainloop.state import EntryPoint, State
+from trainloop.unit import Unit
+from trainloop.utils import distributed
+from trainloop.utils.checks import check_amount, check_count
+from trainloop.utils.text import duration, number, printable
+
+
+class TQDMProgressBar(Callback):
+    """One live bar for the whole run, a lasting line for each epoch and evaluation, and a last line that says why.
+
+    Into a file or a pipe it writes plain lines instead, a few a minute. Only rank 0 writes.
+
+    Args:
+        refresh_rate: look at the clock only every this many steps.
+        file: where to write. By default standard error, or the cell's output in a notebook.
+        mininterval: the least seconds between two refreshes: by default 0.1, or 20 for a file or a pipe.
+    """
+
+    def __init__(self, refresh_rate: int = 1, file: TextIO | None = None, *, mininterval: float | None = None) -> None:
+        check_count("refresh_rate", refresh_rate, minimum=1, optional=False)
+        check_amount("mininterval", mininterval, allow_zero=True)
+        self._refresh_rate, self._file, self._mininterval = refresh_rate, file, mininterval
+        self._display: Display | None = None
+        self._countdown, self._next_refresh = refresh_rate, inf
+
+    def _start(self, state: State, unit: Unit) -> None:
+        if distributed.rank() != 0:
+            return
+        self._display = open_display(self._file, self._mininterval)
+        state.exit_stack.callback(self._close)
+        self._started = time.perf_counter()
+        self._first_step, self._rows_shown = state.steps_completed, len(state.history)
+        self._batch_weights: dict[str, float] = {}
+        self._refresh(state)
+
+    def _after_step(self, state: State, unit: Unit) -> None:
+        self._countdown -= 1
+        if not self._countdown:
+            self._countdown = self._refresh_rate
+            if time.perf_counter() >= self._next_refresh:
+                self._refresh(state, in_step=True)
+
+    def _between_passes(self, state: State, unit: Unit) -> None:
+        # A pass's line waits for the next hook, since any epoch_end hook may still log to it.
+        if self._display:
+            self._write_finished_passes(state, self._display)
+
+    def on_eval_start(self, state: State, unit: Unit) -> None:
+        (self._between_passes if state.entry_point is EntryPoint.FIT else self._start)(state, unit)
+
+    def on_eval_end(self, state: State, unit: Unit) -> None:
+        (self._between_passes if state.entry_point is EntryPoint.FIT else self._end)(state, unit)
+
+    def _end(self, state: State, unit: Unit) -> None:
+        reason = printable(state.stop_reason or "")
+        if reason in ("max_epochs", "max_steps", "completed"):
+            self._finish(state, "Finished", "" if reason == "completed" else f"reached {reason}")
+        else:
+            verb = "Suspended" if state.suspended else "Stopped"
+            self._finish(state, verb, "" if reason == verb.lower() else reason)
+
+    def on_exception(self, state: State, unit: Unit, exc: BaseException) -> None:
+        interrupted = isinstance(exc, KeyboardInterrupt)
+        self._finish(state, "Interrupted" if interrupted else "Failed", "" if interrupted else type(exc).__name__)
+
+    on_train_start = on_predict_start = _start
+    on_train_step_end = on_eval_step_end = on_predict_step_end = _after_step
+    on_train_epoch_start = _between_passes
+    on_train_end = on_predict_end = _end
+
+    def _refresh(self, state: State, *, in_step: bool = False) -> None:
+        if self._display:
+            if in_step:
+                # The largest batch seen, so that a short last one does not pass for a slow-down.
+                seen = self._batch_weights.get(state.active_phase, 0)
+                self._batch_weights[state.active_phase] = max(seen, state.batch_weight)
+            self._display.show(self._status(state))
+            self._next_refresh = time.perf_counter() + self._display.interval
+
+    def _status(self, state: State) -> Status:
+        phase, plan = state.active_state, state.plan
+        label, costs = phase.phase.value, phase.pace.costs()
+        if state.train_state:
+            position = state.position
+            # An evaluation at the end of an epoch belongs to that epoch.
+            between = position.steps_in_epoch == 0 and (phase is not state.train_state or state.stop_reason)
+            label = f"{_epoch_label(state, position.epochs + (not between))} {label:5}"
+        weight = self._batch_weights.get(phase.phase, 0) * distributed.world_size()
+        return Status(
+            label=label,
+            done=state.steps_completed,
+            total=plan.total_steps,
+            exact=plan.exact,
+            loss=state.metrics.get(f"{phase.phase}/loss"),
+            samples_per_second=weight / costs.step if weight and costs and costs.step else None,
+            seconds_left=state.eta_seconds,
+        )
+
+    def _write_finished_passes(self, state: State, display: Display) -> None:
+        for row in state.history[self._rows_shown :]:
+            values = [f"{printable(name.partition('/')[2])} {number(row[name])}" for name in row if "/" in name]
+            heading = f"{row['phase']:5}"
+            if state.train_state:
+                in_epoch = row["phase"] == "eval" and row is state.history[-1] and state.position.steps_in_epoch > 0
+                heading = f"{_epoch_label(state, row['epoch'] + in_epoch)} {heading}  step {row['step']:,}"
+            display.write_pass(row["phase"], "  ".join([heading, *values]).rstrip())
+        self._rows_shown = len(state.history)
+
+    def _finish(self, state: State, verb: str, reason: str) -> None:
+        if not self._display:
+            return
+        self._write_finished_passes(state, self._display)
+        done, total = state.steps_completed, state.plan.total_steps
+        steps = f"{done:,}" if total in (None, done) else f"{done:,} of {total:,}"
+        line = f"{verb} after {steps} step{'s' * (steps != '1')} in {duration(time.perf_counter() - self._started)}"
+        if state.train_state and done == self._first_step and verb != "Failed" and done:
+            line = f"{verb} already at {steps} steps, so nothing was trained"
+        self._display.finish(self._status(state), f"{line}: {reason}" if reason else line)
+        self._close()
+
+    def _close(self) -> None:
+        if self._display:
+            self._display.close()
+        self._display, self._next_refresh = None, inf
+
+
+def _epoch_label(state: State, epoch: int) -> str:
+    position = state.position
+    last = position.epochs + state.schedule.remaining(position).epochs
+    return f"Epoch {epoch}" if last == inf else f"Epoch {epoch:{len(str(int(last)))}}/{int(last)}"

@@ -1,0 +1,221 @@
+"""The loop: epochs, passes and steps, and what may happen between two steps."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from trainloop import lockstep
+from trainloop.hooks import PhaseHooks, report_exception, run_callbacks
+from trainloop.planning import PassPlan, plan_pass, plan_run, replan
+from trainloop.state import NO_BATCH, PhaseState, Requests, Result, State
+from trainloop.utils import distributed, loaders, modes, rng
+
+
+class Loop:
+    """One call of an entry point."""
+
+    def __init__(self, state: State, unit: Any) -> None:
+        self.state, self.unit = state, unit
+        self.hooks = {phase: PhaseHooks(state, unit, phase) for phase in state.phases}
+        self.several_ranks = distributed.world_size() > 1
+
+    def run(self) -> Result:
+        """Run to the end, or to a stop or a suspension."""
+        state = self.state
+        with state.exit_stack:
+            for phase in state.phases.values():
+                state.exit_stack.callback(phase.feed.release)
+                if phase is not state.train_state:
+                    state.exit_stack.enter_context(loaders.each_sample_once(phase.dataloader))
+                    state.exit_stack.callback(phase.logbook.discard)
+                    phase.progress.num_steps_completed_in_epoch = 0
+            try:
+                plan_run(state)
+                if state.train_state:
+                    self._train(state.train_state)
+                else:
+                    self._evaluate(state.active_state)
+            except BaseException as error:
+                report_exception(state, self.unit, error)
+                raise
+        return Result(state.metrics, state.history, state.stop_reason or "completed")
+
+    def _train(self, phase: PhaseState) -> None:
+        state, unit, hooks = self.state, self.unit, self.hooks[phase.phase]
+        unit._prepare_training(state)
+        with modes.mode(unit.tracked_modules().values(), training=True):
+            hooks.run_unit("start")
+            run_callbacks(state, unit, "on_restore")
+            unit._take_up_suspension(state)
+            plan_run(state)
+            # The unbroken run made these hooks' random draws before its first step, not here.
+            with rng.preserved() if state.resumed else nullcontext():
+                run_callbacks(state, unit, "on_train_start")
+            unit._watch_updates(state)
+            self._agree()
+            while not self._reason_to_end():
+                if not self._run_pass(phase):
+                    state.stop_reason = state.granted.suspend
+                    unit._leave_suspension(state)
+                    break
+                self._evaluate_if_owed()
+                unit._after_epoch(state)
+                self._agree()
+                if state.granted.stop or state.schedule.stop_reason(state.position) or self._at_boundary():
+                    self._save(always=bool(self._reason_to_end()))
+            state.stop_reason = state.stop_reason or self._reason_to_end()
+            hooks.run("end")
+
+    def _evaluate(self, phase: PhaseState) -> None:
+        """One evaluation or prediction, alone or in the middle of training."""
+        state, hooks = self.state, self.hooks[phase.phase]
+        interrupted, state.active_state, phase.results = state.active_state, phase, None
+        account = phase.pace.open()
+        with modes.mode(self.unit.tracked_modules().values(), training=False):
+            hooks.run("start")
+            self._run_pass(phase)
+            if not state.train_state:
+                state.stop_reason = "completed" if phase.complete else state.granted.stop or state.granted.suspend
+            hooks.run("end")
+        state.stopwatch.switch(account)
+        state.active_state = interrupted
+
+    def _run_pass(self, phase: PhaseState) -> bool:
+        """One pass of any phase. Returns False if it was suspended, and is still open."""
+        state, hooks, progress = self.state, self.hooks[phase.phase], phase.progress
+        training = phase is state.train_state
+        phase.results, phase.complete = None, False
+        if training:
+            phase.pace.open()
+        if progress.num_steps_completed_in_epoch == 0:
+            hooks.run("epoch_start")
+        if not phase.feed.place.is_open:
+            phase.feed.open(progress.num_epochs_completed, progress.num_steps_completed_in_epoch)
+
+        phase.complete = self._run_steps(phase, plan_pass(state, phase))
+        if not (phase.complete or state.granted.stop):
+            return False
+
+        phase.pace.last_step_done()
+        if training:
+            self.unit._finish_epoch(state)
+        else:
+            state._evaluations += 1
+        steps = phase.steps_in_last_pass = progress.num_steps_completed_in_epoch
+        progress.increment_epoch()
+        phase.feed.close(steps)
+        replan(state)
+        if training and steps == 0 and phase.max_steps_per_epoch != 0:
+            where = " on some rank" if self.several_ranks else ""
+            raise ValueError(
+                f"train_dataloader gave no batch{where}. Check that it has data and is not a used-up generator, and "
+                "that drop_last does not drop its only batch."
+            )
+        position = state.position
+        phase.results = {"phase": phase.phase.value, "epoch": position.epochs, "step": position.steps}
+        state._file_results(phase.results, phase.logbook.close())
+        state.history.append(phase.results)
+        hooks.run("epoch_end")
+        return True
+
+    def _run_steps(self, phase: PhaseState, plan: PassPlan) -> bool:
+        """Returns whether the pass reached the end of its data or a limit."""
+        state, unit, progress, feed = self.state, self.unit, phase.progress, phase.feed
+        hooks = self.hooks[phase.phase]
+        fetch, step = hooks.fetch, hooks.step
+        before_fetch, before_step, after_step = hooks.before_fetch, hooks.before_step, hooks.after_step
+        ranks = lockstep.for_pass(phase, unit.tracked_modules().values()) if self.several_ranks else None
+        limit, next_evaluation = plan
+        first = True
+
+        while progress.num_steps_completed_in_epoch < limit:
+            for hook in before_fetch:
+                hook(state, unit)
+            try:
+                data = fetch()
+            except StopIteration:
+                break
+            if ranks and not ranks.begin_step():
+                return True
+            state._batch, state._weight = data, -1.0
+            for hook in before_step:
+                hook(state, unit)
+            try:
+                phase.step_output = step(state, data)
+            except StopIteration as error:
+                if data is feed and feed.place.exhausted:
+                    state._batch = NO_BATCH
+                    return True
+                raise RuntimeError(
+                    f"{phase.phase}_step raised StopIteration. To end the run from a step, call state.stop()."
+                ) from error
+            progress.num_steps_completed += 1
+            progress.num_steps_completed_in_epoch += 1
+            if first:
+                first = False
+                phase.pace.first_step_done()
+            for hook in after_step:
+                hook(state, unit)
+            state._batch, phase.step_output = NO_BATCH, None
+
+            if ranks or state._pending or progress.num_steps_completed == next_evaluation:
+                if ranks:
+                    ranks.end_step()
+                if progress.num_steps_completed == next_evaluation:
+                    self._evaluate_if_owed()
+                    next_evaluation = state.schedule.next_evaluation_step(state.position)
+                if not self._keep_going(phase):
+                    return False
+        return ranks.ran_out(lambda: self._keep_going(phase)) if ranks else True
+
+    def _keep_going(self, phase: PhaseState) -> bool:
+        """Take up the requests of all ranks after a step. Returns whether the pass goes on."""
+        state, granted = self.state, self._agree()
+        if granted.stop:
+            return False
+        if phase is not state.train_state:
+            # An evaluation inside training is finished first, and the suspension follows it.
+            return bool(state.train_state) or not granted.suspend
+        # After an epoch's last step, the save waits for the epoch's hooks and its evaluation.
+        more_steps = phase.progress.num_steps_completed_in_epoch != phase.last_step
+        if (granted.saves or granted.suspend) and more_steps and self._at_boundary():
+            suspending = bool(granted.suspend)
+            self._save(always=suspending)
+            return not suspending
+        return True
+
+    def _evaluate_if_owed(self) -> None:
+        state = self.state
+        while state.eval_state and state.schedule.evaluations_owed(state.position) and not self._agree().stop:
+            self._evaluate(state.eval_state)
+
+    def _save(self, *, always: bool) -> None:
+        granted = self.state.granted
+        if always:
+            granted.saves.add("")
+        if granted.saves:
+            run_callbacks(self.state, self.unit, "on_save")
+            granted.saves.clear()
+
+    def _reason_to_end(self) -> str | None:
+        state = self.state
+        suspend = state.granted.suspend if state.granted.suspend and self._at_boundary() else None
+        return state.granted.stop or state.schedule.stop_reason(state.position) or suspend
+
+    def _at_boundary(self) -> bool:
+        return not distributed.all_sum([not self.unit.at_update_boundary()])[0]
+
+    def _agree(self) -> Requests:
+        """Grant what any rank has asked for. The loop acts on that alone: a signal can ask at any moment."""
+        state, granted = self.state, self.state.granted
+        state._pending = False
+        asked = Requests(state.asked.stop, state.asked.suspend, state.asked.saves.copy())
+        state.asked.saves -= asked.saves
+        if distributed.all_sum([bool(asked.stop or asked.suspend or asked.saves)])[0]:
+            for each in distributed.all_gather(asked):
+                granted.stop, granted.suspend = granted.stop or each.stop, granted.suspend or each.suspend
+                granted.saves |= each.saves
+        if granted.stop or granted.suspend or granted.saves:
+            state._pending = True
+        return granted

@@ -1,0 +1,98 @@
+"""How a module's gradients become the same on all ranks, and when."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from trainloop.utils import distributed
+
+
+class Strategy:
+    """One rank, or a module without dense parameters: there is nothing to synchronise."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+
+    def synchronise_in_backward(self, enabled: bool) -> None:
+        """Say, before the forward call, whether its backward averages the gradients gathered so far over the ranks."""
+
+    def synchronise_now(self) -> None:
+        """Average the gradients of a window that ended unannounced, through a stop or the end of the data."""
+
+
+class _DataParallel(Strategy):
+    module: DistributedDataParallel
+
+    def synchronise_in_backward(self, enabled: bool) -> None:
+        self.module.require_backward_grad_sync = enabled
+
+    def synchronise_now(self) -> None:
+        for parameter in self.module.parameters():
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad.div_(distributed.world_size()))
+
+
+class _FullySharded(Strategy):
+    module: Any
+
+    def synchronise_in_backward(self, enabled: bool) -> None:
+        self.module.set_requires_gradient_sync(enabled)
+
+    def synchronise_now(self) -> None:
+        self.module.set_requires_gradient_sync(True)
+        # What FSDP runs at the end of each backward. It has no public way to reduce without one.
+        with torch.no_grad():
+            self.module._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def make_strategy(name: str, module: torch.nn.Module, device: torch.device) -> Strategy:
+    """Put the module on its device and under the named strategy. One that is wrapped already stays as it is."""
+    if isinstance(module, DistributedDataParallel):
+        return _DataParallel(module)
+    if distributed.is_fsdp(module):
+        return _FullySharded(module)
+    if distributed.world_size() == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
+        return Strategy(module.to(device))
+    if name == "fsdp":
+        return _FullySharded(_shard(module.to(device), device))
+    return _DataParallel(
+        DistributedDataParallel(module.to(device), device_ids=[device] if device.type == "cuda" else None)
+    )
+
+
+def _shard(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    # Unlike DDP, FSDP takes it on trust that the ranks start from the same weights.
+    for tensor in (*module.parameters(), *module.buffers()):
+        dist.broadcast(tensor.detach(), src=0)
+    mesh = init_device_mesh(device.type, (distributed.world_size(),))
+    for block in _blocks(module):
+        fully_shard(block, mesh=mesh)
+    fully_shard(module, mesh=mesh)
+    return module
+
+
+def _blocks(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """The layers to gather one at a time: members of the outermost lists that share no parameter with anything."""
+    uses = Counter(parameter for _, parameter in root.named_parameters(remove_duplicate=False))
+
+    def inside(module: torch.nn.Module) -> list[torch.nn.Module]:
+        blocks = []
+        for child in module.children():
+            parameters = list(child.parameters())
+            is_layer = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
+            callable_alone = type(child).forward is not torch.nn.Module.forward
+            if is_layer and callable_alone and parameters and all(uses[parameter] == 1 for parameter in parameters):
+                blocks.append(child)
+            else:
+                blocks.extend(inside(child))
+        return blocks
+
+    return inside(root)

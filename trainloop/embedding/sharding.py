@@ -1,0 +1,195 @@
+"""Splits tables by rows over the default process group.
+
+A lookup sends each id to the rank that holds its row. Each rank looks up the samples of all ranks, as far as it has
+their rows, and sends the results back, where the partial sums are added. Autograd takes the same way in reverse.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainloop.embedding.bags import Bags, Column, divide_means, join, offsets_of
+from trainloop.embedding.buckets import route
+from trainloop.embedding.table import Layout, Table
+from trainloop.utils.distributed import rank, world_size
+
+
+class _Input(IntEnum):
+    """What a rank tells the others about its input. The highest of all ranks decides what is exchanged."""
+
+    PLAIN = 0
+    WEIGHTED = 1
+    LEARNED_WEIGHTS = 2
+    BAD = 3
+
+
+class Sharding:
+    """One rank's side of tables that are split into blocks of rows, as ``torch.chunk`` splits them."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.rank, self.size = rank(), world_size()
+        self._layout = layout
+        # A mean needs the length of the whole bag, so the rank that has the sample divides.
+        self.local_layout = Layout(replace(table, pooling=table.pooling and "sum") for table in layout.tables)
+        self._blocks = [self._block(rows) for rows in layout.rows]
+        self._id_type = torch.int32 if max(self._blocks) * self.size < 2**31 else torch.int64
+
+    def _block(self, rows: int) -> int:
+        return -(-rows // self.size)
+
+    def held(self, table: Table) -> range:
+        """The rows of a table that this rank holds. The last ranks may have none."""
+        block = self._block(table.rows)
+        return range(min(self.rank * block, table.rows), min((self.rank + 1) * block, table.rows))
+
+    def agree_on(self, seed: int) -> int:
+        """Rank 0's seed, if all ranks declared the same tables."""
+        declared: list[Any] = [None] * self.size
+        dist.all_gather_object(declared, (seed, self._layout.tables))
+        for other, (_, tables) in enumerate(declared):
+            if tables != declared[0][1]:
+                raise ValueError(
+                    f"All ranks must declare the same tables: rank 0 has {declared[0][1]}, rank {other} {tables}."
+                )
+        return int(declared[0][0])
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The tensor, summed over the ranks in place."""
+        dist.all_reduce(tensor)
+        return tensor
+
+    def distributed(self, local: Tensor, shape: Sequence[int]) -> Tensor:
+        """This rank's rows as a ``DTensor`` of the whole shape."""
+        from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # Slow to import.
+
+        self._check_group()
+        mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), local.device.type)
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+
+    def splits_alike(self, tensor: Any) -> bool:
+        """Whether this is a ``DTensor`` whose local part is this rank's rows."""
+        if not hasattr(tensor, "placements"):
+            return False
+        return tensor.device_mesh.mesh.tolist() == list(range(self.size)) and bool(tensor.placements[0].is_shard(0))
+
+    def call_off(self, device: torch.device) -> None:
+        """Make the lookup that the other ranks have begun fail, because this rank's input is bad."""
+        self._announce(_Input.BAD, 0, torch.zeros(self.size, len(self._blocks), dtype=torch.int64, device=device))
+
+    def lookup(self, bags: Bags, look_up_locally: Callable[[Bags], Sequence[Tensor]]) -> list[Tensor]:
+        """The matrices of a lookup in the whole tables. Every rank must call this, and later its backward."""
+        layout, size = self._layout, bags.batch_size
+        flat = Column(bags.ids.to(self._id_type), bags.offsets.diff().to(self._id_type), bags.weights)
+        routed, permutation = route(flat, size, self.size, self._blocks, bool(layout.unpooled))
+        sent = routed.lengths.view(self.size, len(self._blocks), size).sum(2)
+        kinds, batch_sizes, *received = self._announce(_kind_of(bags), size, sent).T.tolist()
+        if _Input.BAD in kinds:
+            raise RuntimeError(
+                f"Rank {kinds.index(_Input.BAD)} gave the embedding tables bad input. Its own error says why."
+            )
+
+        partial = look_up_locally(
+            self._deliver(routed, _Input(max(kinds)), sent.sum(1).tolist(), batch_sizes, received)
+        )
+        pooled = partial[0][:0].new_empty(size, 0)
+        if layout.pooled:
+            pooled = divide_means(layout, _SumPartials.apply(partial[0], batch_sizes, self.rank), bags)
+        matrices = [pooled]
+        for number, vectors in zip(layout.unpooled, partial[1:], strict=True):
+            by_owner = _Exchange.apply(vectors, received[number], sent[:, number].tolist())
+            start = sum(bags.counts[:number])
+            matrices.append(
+                by_owner.index_select(0, _ranks_of(permutation[start : start + bags.counts[number]], sent, number))
+            )
+        return matrices
+
+    def _announce(self, kind: _Input, batch_size: int, counts: Tensor) -> Tensor:
+        """Tell each rank what to expect. Row ``r`` of the result is rank ``r``'s kind, batch size and id counts."""
+        self._check_group()
+        header = torch.cat([counts.new_tensor([kind, batch_size]).expand(self.size, 2), counts], dim=1)
+        return _all_to_all(header, [1] * self.size, [1] * self.size)
+
+    def _deliver(
+        self, routed: Column, kind: _Input, sent: list[int], batch_sizes: list[int], received: list[list[int]]
+    ) -> Bags:
+        """Exchange the ids, and return the bags of all ranks' samples that fall on this rank's rows."""
+        features, counts_from = len(self._blocks), list(zip(*received, strict=True))
+        ids_from = [sum(counts) for counts in counts_from]
+        lengths_to = routed.lengths.view(self.size, len(routed.lengths) // self.size)
+        message = torch.cat([part for pair in zip(lengths_to, routed.ids.split(sent), strict=True) for part in pair])
+        sizes = [features * size + ids for size, ids in zip(batch_sizes, ids_from, strict=True)]
+        messages = _all_to_all(message, [lengths_to.shape[1] + ids for ids in sent], sizes).split(sizes)
+
+        weights_from: Sequence[Tensor | None] = [None] * self.size
+        if kind != _Input.PLAIN:
+            weights = torch.ones_like(routed.ids, dtype=torch.float32) if routed.weights is None else routed.weights
+            if kind == _Input.LEARNED_WEIGHTS and not weights.requires_grad:
+                weights.requires_grad_()  # The gradients of other ranks' weights are made here too, and must go back.
+            weights_from = _Exchange.apply(weights, sent, ids_from).split(ids_from)
+        return join(
+            [
+                Bags(part[features * size :].long(), offsets_of(part[: features * size]), own, size, counts)
+                for part, own, size, counts in zip(messages, weights_from, batch_sizes, counts_from, strict=True)
+            ]
+        )
+
+    def _check_group(self) -> None:
+        if (rank(), world_size()) != (self.rank, self.size):
+            raise RuntimeError(
+                f"These tables hold the rows of rank {self.rank} of {self.size}, but this is rank {rank()} of "
+                f"{world_size()}. Carry tables between process groups in a checkpoint, or with to_torch()."
+            )
+
+
+def _kind_of(bags: Bags) -> _Input:
+    if bags.weights is None:
+        return _Input.PLAIN
+    return _Input.LEARNED_WEIGHTS if bags.weights.requires_grad else _Input.WEIGHTED
+
+
+def _ranks_of(places: Tensor, counts: Tensor, feature: int) -> Tensor:
+    """Turn places among all ids, in order of bucket and feature, into places among the ids of one feature."""
+    starts = offsets_of(counts.flatten())[:-1].view_as(counts)[:, feature].contiguous()
+    bucket_of = torch.bucketize(places.long(), starts, right=True) - 1
+    return places + (offsets_of(counts[:, feature])[:-1] - starts)[bucket_of]
+
+
+def _all_to_all(tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send ``sent[r]`` rows to each rank ``r``, and return the ``received[r]`` rows from each."""
+    result = tensor.new_empty((sum(received), *tensor.shape[1:]))
+    dist.all_to_all_single(result, tensor.contiguous(), received, sent)
+    return result
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.sizes = received, sent
+        return _all_to_all(tensor, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _all_to_all(gradient, *ctx.sizes), None, None
+
+
+class _SumPartials(torch.autograd.Function):
+    """From this rank's partial sums for the samples of all ranks, to the whole sums for its own samples."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, batch_sizes: list[int], own: int) -> Tensor:
+        ctx.sizes = [batch_sizes[own]] * len(batch_sizes), batch_sizes
+        parts = _all_to_all(partial, batch_sizes, ctx.sizes[0])
+        return parts.view(len(batch_sizes), batch_sizes[own], partial.shape[1]).sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _all_to_all(gradient.repeat(len(ctx.sizes[0]), 1), *ctx.sizes), None, None

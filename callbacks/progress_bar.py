@@ -6,16 +6,16 @@ import time
 from math import inf
 from typing import TextIO
 
-from trainloop.callback import Callback
 from trainloop.callbacks._display import Display, Status, open_display
-from trainloop.state import EntryPoint, State
+from trainloop.callbacks._whole_run import WholeRunCallback
+from trainloop.state import State
 from trainloop.unit import Unit
 from trainloop.utils import distributed
 from trainloop.utils.checks import check_amount, check_count
 from trainloop.utils.text import duration, number, printable
 
 
-class TQDMProgressBar(Callback):
+class TQDMProgressBar(WholeRunCallback):
     """One live bar for the whole run, a lasting line for each epoch and evaluation, and a last line that says why.
 
     Into a file or a pipe it writes plain lines instead, a few a minute. Only rank 0 writes.
@@ -33,7 +33,7 @@ class TQDMProgressBar(Callback):
         self._display: Display | None = None
         self._countdown, self._next_refresh = refresh_rate, inf
 
-    def _start(self, state: State, unit: Unit) -> None:
+    def on_run_start(self, state: State, unit: Unit) -> None:
         if distributed.rank() != 0:
             return
         self._display = open_display(self._file, self._mininterval)
@@ -50,33 +50,21 @@ class TQDMProgressBar(Callback):
             if time.perf_counter() >= self._next_refresh:
                 self._refresh(state, in_step=True)
 
-    def _between_passes(self, state: State, unit: Unit) -> None:
-        # A pass's line waits for the next hook, since any epoch_end hook may still log to it.
+    on_train_step_end = on_eval_step_end = on_predict_step_end = _after_step
+
+    def on_between_passes(self, state: State, unit: Unit) -> None:
         if self._display:
             self._write_finished_passes(state, self._display)
 
-    def on_eval_start(self, state: State, unit: Unit) -> None:
-        (self._between_passes if state.entry_point is EntryPoint.FIT else self._start)(state, unit)
-
-    def on_eval_end(self, state: State, unit: Unit) -> None:
-        (self._between_passes if state.entry_point is EntryPoint.FIT else self._end)(state, unit)
-
-    def _end(self, state: State, unit: Unit) -> None:
+    def on_run_end(self, state: State, unit: Unit) -> None:
         reason = printable(state.stop_reason or "")
-        if reason in ("max_epochs", "max_steps", "completed"):
-            self._finish(state, "Finished", "" if reason == "completed" else f"reached {reason}")
-        else:
-            verb = "Suspended" if state.suspended else "Stopped"
-            self._finish(state, verb, "" if reason == verb.lower() else reason)
+        if reason in (state.outcome, "completed"):
+            reason = ""
+        self._finish(state, state.outcome.title(), f"reached {reason}" if reason.startswith("max_") else reason)
 
     def on_exception(self, state: State, unit: Unit, exc: BaseException) -> None:
         interrupted = isinstance(exc, KeyboardInterrupt)
         self._finish(state, "Interrupted" if interrupted else "Failed", "" if interrupted else type(exc).__name__)
-
-    on_train_start = on_predict_start = _start
-    on_train_step_end = on_eval_step_end = on_predict_step_end = _after_step
-    on_train_epoch_start = _between_passes
-    on_train_end = on_predict_end = _end
 
     def _refresh(self, state: State, *, in_step: bool = False) -> None:
         if self._display:

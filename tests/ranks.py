@@ -11,8 +11,8 @@ from datetime import timedelta
 from pathlib import Path
 
 # Ranks are forked from a server that has imported torch and run nothing, which saves seconds for each of them.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "pytest"])
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.0.0.1"}
 
@@ -37,7 +37,7 @@ def try_ranks(function, world_size, *args, timeout=120):
         files = [Path(folder, str(rank)) for rank in range(world_size)]
         shared = {**LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world_size)}
         processes = [
-            _CONTEXT.Process(target=_rank_main, args=(function, args, {**shared, "RANK": str(rank)}, file))
+            CONTEXT.Process(target=_rank_main, args=(function, args, {**shared, "RANK": str(rank)}, file))
             for rank, file in enumerate(files)
         ]
         for process in processes:

@@ -144,9 +144,11 @@ class State:
         return bool(self.asked.stop or self.granted.stop)
 
     @property
-    def suspended(self) -> bool:
-        """Whether the run has ended through ``suspend``, with work left."""
-        return self.stop_reason is not None and self.stop_reason == self.granted.suspend
+    def outcome(self) -> str:
+        """``"running"``, and then how the run ended: ``"finished"``, ``"stopped"`` or ``"suspended"``."""
+        if self.stop_reason is None:
+            return "running"
+        return {self.granted.suspend: "suspended", self.granted.stop: "stopped"}.get(self.stop_reason, "finished")
 
     def stop(self, reason: str = "stopped") -> None:
         """End the run after this step, on every rank. The epoch is closed, and no evaluation starts."""
@@ -231,13 +233,16 @@ class State:
     @property
     def plan(self) -> Plan:
         """The steps of the whole run, by all that is known now."""
-        return self.schedule.plan(self.position)
+        position = self.position
+        if self.granted.stop:
+            return Plan(position.steps, position.eval_steps, self.steps_completed, exact=True)
+        return self.schedule.plan(position)
 
     @property
     def eta_seconds(self) -> float | None:
         """The time left, with each phase priced at its own measured pace. None until there are grounds."""
         if self.stop_reason is not None:
-            return None if self.suspended else 0.0
+            return None if self.outcome == "suspended" else 0.0
         left, train, other = self.schedule.remaining(self.position), self.train_state, self._other_state
         training = train.pace.price(left.train_steps, left.epochs) if train else 0.0
         # Until the first evaluation, a train step is the best guess for an eval step.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Collection
 from numbers import Integral, Real
+from types import ModuleType
 
 
 def check_count(name: str, value: object, *, minimum: int = 0, optional: bool = True) -> None:
@@ -32,3 +34,14 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Refuse all but one of ``choices``."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import a module that one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"This needs {package}, from trainloop's {extra!r} extra. Run: pip install {package}"
+        ) from error

@@ -89,14 +89,12 @@ class Pace:
 
     def price(self, steps: float, passes: float, fallback: Costs | None = None) -> float | None:
         """The seconds that this many steps in this many passes will take, the open pass among them."""
-        if steps == 0:
-            return 0.0
         # One step's time is a poor guide, but a better one than another phase's.
         costs = self.costs() or (Costs(self._warm_up.seconds) if fallback and self._warm_up.count else fallback)
         if costs is None or steps == inf:
-            return None
+            return None if steps else 0.0
         passes = 1 if passes == inf else passes
-        unopened = passes - (self._steady_from is not None)
+        unopened = passes - (self._steady_from is not None) if steps else 0
         return steps * costs.step + unopened * costs.opening + passes * costs.closing
 
     def _steady_steps(self) -> float:

@@ -1,8 +1,14 @@
-"""Numbers, durations and users' names as text for people."""
+"""Numbers and users' names as text, for people, spreadsheets and JSON."""
 
 from __future__ import annotations
 
+import json
+import re
 from math import isfinite
+from typing import Any
+
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 
 
 def number(value: float) -> str:
@@ -36,3 +42,22 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that it cannot move a terminal's cursor or start a line."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """The text with an apostrophe in front if a spreadsheet would run it as a formula.
+
+    Text that only looks so guarded gets one more, so that dropping one such apostrophe always gives the original.
+    """
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def strict_json(value: dict[str, Any], indent: int | None = None) -> str:
+    """Valid JSON, in which NaN and the infinities are the strings that ``float`` reads back."""
+
+    def spelt_out(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: spelt_out(inner) for key, inner in part.items()}
+        return json.dumps(part) if isinstance(part, float) and not isfinite(part) else part
+
+    return json.dumps(spelt_out(value), indent=indent)

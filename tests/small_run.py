@@ -69,10 +69,10 @@ class Stream:
             yield {name: column[rows] for name, column in COLUMNS.items()}
 
 
-def stateful(workers, noise=0.0):
+def stateful(workers, noise=0.0, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(Samples(noise), BATCH, shuffle=True, num_workers=workers)
+    return StatefulDataLoader(Samples(noise), BATCH, shuffle=True, num_workers=workers, **options)
 
 
 LOADERS = {
@@ -83,6 +83,7 @@ LOADERS = {
     "own generator": lambda: DataLoader(Samples(), BATCH, shuffle=True, generator=torch.Generator().manual_seed(3)),
     "stateful": lambda: stateful(0, 0.1),
     "stateful workers": lambda: stateful(2),
+    "stateful persistent": lambda: stateful(1, persistent_workers=True),
     "stream": Stream,
 }
 

@@ -222,6 +222,20 @@ def test_evaluation_and_prediction_drop_nothing(tmp_path, strategy, shares):
         torch.testing.assert_close(got[1], predictions, rtol=0, atol=1e-4)
 
 
+def train_without_ddp():
+    unit = Recorder()
+    unit.model = nn.Linear(1, 1)
+    with warnings.catch_warnings(record=True) as warned:
+        fit(unit, [0], max_epochs=1)
+        fit(Classifier(strategy="fsdp"), Batches(COLUMNS, 7), max_steps=1)
+        fit(OwnDDP(), Batches(COLUMNS, 7), max_steps=1)
+    return [str(each.message)[:22] for each in warned if "DDP" in str(each.message)]
+
+
+def test_a_module_that_nothing_synchronises_is_pointed_out():
+    assert run_ranks(train_without_ddp, 2) == [["model is not under DDP"], []]
+
+
 def normalised_evaluation():
     unit = Slope(module=nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)))
     return fit(unit, [torch.rand(4)], [torch.rand(4)] * rank(), max_epochs=2).metrics

@@ -11,6 +11,7 @@ from trainloop.loop import Loop
 from trainloop.state import ActivePhase, EntryPoint, PhaseState, Result, State
 from trainloop.unit import TEvalUnit, TPredictUnit, TTrainUnit, Unit
 from trainloop.utils.checks import check_count
+from trainloop.utils.distributed import join_if_launched
 from trainloop.utils.timer import Timer
 
 
@@ -141,5 +142,6 @@ def _run(
             raise TypeError(f"Each of the callbacks must be an instance of a Callback subclass; got {callback!r}.")
     if timer is not None and not isinstance(timer, Timer):
         raise TypeError(f"timer must be a trainloop.Timer or None; got {timer!r}.")
+    join_if_launched()
     state = State(entry_point, phases, batch_weight=unit.batch_weight, callbacks=callbacks, timer=timer)
     return Loop(state, unit).run()

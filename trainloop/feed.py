@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from trainloop.batches import Batches
 from trainloop.utils import distributed, loaders, rng
 from trainloop.utils.batch import fingerprint
@@ -158,17 +160,15 @@ class Feed:
     def load_state_dict(self, saved: dict[str, Any], on_difference: Callable[[str], None]) -> None:
         """Go to a saved position. ``on_difference`` hears why the batches will not be those of the saved run."""
         target = _Place(**saved["place"])
-        same_ranks = saved["world_size"] == distributed.world_size()
-        same_data = saved["declared_length"] == self.declared_length and self._stateful == (saved["loader"] is not None)
-        comparable = same_data and (same_ranks or isinstance(self.loader, Batches))
         with rng.preserved():
-            if target.is_open and not comparable:
-                on_difference(self._why_incomparable(saved))
-                self.place = _Place()
+            loaders.set_epoch(self.loader, target.epoch)
+            obstacle = self._obstacle(saved)
+            if obstacle and target.is_open:
+                on_difference(f"{self.name} {obstacle}")
                 self.open(target.epoch, target.batches)
                 return
-            if target.passes and comparable:
-                if problem := self._go_to(target, saved["loader"]):
+            if target.passes and not obstacle:
+                if problem := self._go_to(target):
                     on_difference(f"{self.name} {problem}")
                 self.length = saved["length"]
             self.place = target
@@ -199,17 +199,15 @@ class Feed:
         for _ in zip(range(batches), self, strict=False):
             pass
 
-    def _go_to(self, target: _Place, own_state: Any) -> str | None:
+    def _go_to(self, target: _Place) -> str | None:
         """Bring the loader to ``target``. Returns what keeps its batches from being the same, if anything."""
-        loaders.set_epoch(self.loader, target.epoch)
         workers_carry_on = loaders.keeps_workers(self.loader) and (target.passes > 1 or not target.is_open)
         workers_restart = self._stateful and target.is_open
         random_workers = (workers_carry_on or workers_restart) and loaders.workers_are_random(self.loader)
         if self._stateful:
-            self.loader.load_state_dict(own_state)  # type: ignore[attr-defined]
-            self._may_be_spent = target.exhausted and not target.is_open
+            self._may_be_spent = target.exhausted and not target.is_open and not isinstance(self.loader, DataLoader)
             if not self._may_be_spent:
-                # For an epoch that a limit cut short, this iterator only uses up the loaded position.
+                # After a closed epoch, this iterator only uses up the loaded position.
                 self._iterator = iter(self.loader)
         elif not self._replay(target):
             return (
@@ -247,14 +245,22 @@ class Feed:
         transforms_drew = loaders.is_map_style(self.loader) and fingerprint(rng.capture()) != before
         return transforms_drew or target.chained_fingerprint in (None, self.place.chained_fingerprint)
 
-    def _why_incomparable(self, saved: dict[str, Any]) -> str:
-        if saved["world_size"] != distributed.world_size():
+    def _obstacle(self, saved: dict[str, Any]) -> str | None:
+        """Why a saved position means nothing in this loader. If there is no reason, the loader gets its own state."""
+        if saved["world_size"] != distributed.world_size() and not isinstance(self.loader, Batches):
             return (
-                f"{self.name} stood in the middle of an epoch on {saved['world_size']} ranks, and cannot go on from "
-                f"there on {distributed.world_size()}. Use Batches, or finish the epoch on the earlier number of ranks."
+                f"stood in the middle of an epoch on {saved['world_size']} ranks, and cannot go on from there on "
+                f"{distributed.world_size()}. Use Batches, or finish the epoch on the earlier number of ranks."
             )
-        return (
-            f"{self.name} is not the loader whose epoch was interrupted: that one had length "
-            f"{saved['declared_length']} and {'no' if saved['loader'] is None else 'a'} state_dict. "
-            "Finish the epoch with the earlier loader."
-        )
+        had_state = saved["loader"] is not None
+        if saved["declared_length"] != self.declared_length or had_state != self._stateful:
+            return (
+                f"is not the loader whose epoch was interrupted: that one had length {saved['declared_length']} and "
+                f"{'a' if had_state else 'no'} state_dict. Finish the epoch with the earlier loader."
+            )
+        try:
+            if had_state:
+                self.loader.load_state_dict(saved["loader"])  # type: ignore[attr-defined]
+        except ValueError as error:
+            return f"refused its saved state: {error}"
+        return None

@@ -21,6 +21,22 @@ def for_pass(phase: PhaseState, modules: Iterable[torch.nn.Module]) -> ShortestR
     return ShortestRank(phase.feed) if phase.phase is ActivePhase.TRAIN else LongestRank(modules)
 
 
+def warn_of_unsynchronised(modules: dict[str, torch.nn.Module]) -> None:
+    """Point out trainable parameters that neither DDP nor FSDP keeps equal across the ranks."""
+    wrappers = (
+        inner for each in modules.values() for inner in each.modules() if isinstance(inner, DistributedDataParallel)
+    )
+    wrapped = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+    for name, module in modules.items():
+        loose = (each for each in module.parameters() if each not in wrapped and not distributed.is_dtensor(each))
+        if any(each.requires_grad and each.numel() for each in loose) and distributed.rank() == 0:
+            warnings.warn(
+                f"{name} is not under DDP or FSDP, so unless your step averages its gradients, each rank trains a "
+                "copy of its own. Wrap it in DistributedDataParallel, or use AutoUnit.",
+                stacklevel=2,
+            )
+
+
 class ShortestRank:
     """Training: the epoch ends for all ranks when one has no batch left."""
 
@@ -90,6 +106,9 @@ class LongestRank:
             self._announcing.close()
             self._announcing = None
             _announce(0)
+        for module in filter(distributed.is_fsdp, self._collective):
+            # The next backward pass would prefetch weights by this record, which the idle ranks do not have.
+            getattr(module._get_fsdp_state()._comm_ctx, "post_forward_order", []).clear()
 
     def ran_out(self, keep_going: Callable[[], bool]) -> bool:
         """Stand in until all ranks have ended. Returns False if ``keep_going`` says that they stop before."""

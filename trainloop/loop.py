@@ -53,6 +53,8 @@ class Loop:
             with rng.preserved() if state.resumed else nullcontext():
                 run_callbacks(state, unit, "on_train_start")
             unit._watch_updates(state)
+            if self.several_ranks:
+                lockstep.warn_of_unsynchronised(unit.tracked_modules())
             self._agree()
             while not self._reason_to_end():
                 if not self._run_pass(phase):

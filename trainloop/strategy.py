@@ -33,7 +33,7 @@ class _DataParallel(Strategy):
 
     def synchronise_now(self) -> None:
         for parameter in self.module.parameters():
-            if parameter.grad is not None:
+            if parameter.grad is not None and parameter.numel():
                 dist.all_reduce(parameter.grad.div_(distributed.world_size()))
 
 
@@ -56,7 +56,7 @@ def make_strategy(name: str, module: torch.nn.Module, device: torch.device) -> S
         return _DataParallel(module)
     if distributed.is_fsdp(module):
         return _FullySharded(module)
-    if distributed.world_size() == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
+    if distributed.world_size() == 1 or not any(each.requires_grad and each.numel() for each in module.parameters()):
         return Strategy(module.to(device))
     if name == "fsdp":
         return _FullySharded(_shard(module.to(device), device))
@@ -73,9 +73,10 @@ def _shard(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     for tensor in (*module.parameters(), *module.buffers()):
         dist.broadcast(tensor.detach(), src=0)
     mesh = init_device_mesh(device.type, (distributed.world_size(),))
-    for block in _blocks(module):
-        fully_shard(block, mesh=mesh)
-    fully_shard(module, mesh=mesh)
+    # FSDP cannot split a parameter without elements, such as the one that stands for embedding tables.
+    empty = {parameter for parameter in module.parameters() if not parameter.numel()}
+    for block in (*_blocks(module), module):
+        fully_shard(block, mesh=mesh, ignored_params=empty)
     return module
 
 
@@ -86,7 +87,7 @@ def _blocks(root: torch.nn.Module) -> list[torch.nn.Module]:
     def inside(module: torch.nn.Module) -> list[torch.nn.Module]:
         blocks = []
         for child in module.children():
-            parameters = list(child.parameters())
+            parameters = [parameter for parameter in child.parameters() if parameter.numel()]
             is_layer = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
             callable_alone = type(child).forward is not torch.nn.Module.forward
             if is_layer and callable_alone and parameters and all(uses[parameter] == 1 for parameter in parameters):

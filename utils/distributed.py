@@ -28,17 +28,27 @@ def init_from_env(*, device_type: str | None = None, timeout: timedelta | None =
     device = default_device(device_type)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+    if _launched_and_not_joined():
         from torch.distributed.rendezvous import rendezvous
 
         store, own_rank, size = next(rendezvous("env://", timeout=timeout or timedelta(minutes=30)))
         # torchrun's store outlives a restart, and would hand out the addresses of the dead workers.
         prefix = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         attempt = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=attempt, rank=own_rank, world_size=size, timeout=timeout)
         atexit.register(_leave)
     return device
+
+
+def join_if_launched() -> None:
+    """Call ``init_from_env`` for a script that runs under ``torchrun`` and has not called it."""
+    if _launched_and_not_joined():
+        init_from_env()
+
+
+def _launched_and_not_joined() -> bool:
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ and not dist.is_initialized()
 
 
 def _leave() -> None:

@@ -19,13 +19,17 @@ FEATURE = Fields(number=int, weights=int, pooled=int, mean=int, output=int, colu
 BATCH = Fields(ids=int, offsets=int, weights=int, size=int, scale=float)
 MATRIX = Fields(address=int, stride=int)
 
-# A call starts with the counter of tasks and is followed by its batches.
-LOOKUP = Fields(next_task=int, features=int, feature_count=int, pieces=int, result=int)
+# A call is followed by its batches.
+LOOKUP = Fields(features=int, feature_count=int, pieces=int, result=int)
 UPDATE = Fields(
-    next_task=int, next_worker=int, threads=int, scratch=int, scratch_size=int,
+    scratch=int, scratch_size=int,
     tables=int, table_count=int, features=int, batch_count=int, batch_bytes=int, result=int, seed=int,
     limit=float, lr=float, eps=float, l2=float, shrink=float, beta1=float, beta2=float, unbias1=float, unbias2=float,
 )  # fmt: skip
+
+# Each row belongs to one of this many stripes. Threads that share a table take a run of stripes each.
+STRIPES = 64
+SCATTER = 0x9E3779B97F4A7C15 - (1 << 64)  # 2**64 over the golden ratio: its multiples spread most evenly.
 
 _BATCH, _BATCH_SIZE, _MATRIX = BATCH.dtype, BATCH.dtype.itemsize, MATRIX.dtype
 
@@ -43,6 +47,21 @@ def open_feature(batch_address: int, feature: Any) -> Any:
     return offsets, bags, matrix.address + 4 * feature.column, matrix.stride
 
 
+@inlined
+def one_id_each(feature: Any, offsets: Any, start: int, stop: int) -> Any:
+    """Whether each of these bags has exactly one id. That is the commonest case, and has far simpler loops."""
+    differences = 0
+    for bag in range(start, stop if feature.pooled else start):
+        differences |= offsets[bag + 1] - offsets[bag] - 1
+    return differences == 0
+
+
+@inlined
+def stripe_of(row: int) -> int:
+    """A row's stripe. Sixteen neighbours stay together, since their row-wise states share a cache line."""
+    return ((row >> 4) * SCATTER >> 40) & (STRIPES - 1)
+
+
 def rows_ahead(dim: int) -> int:
     """How many rows ahead to prefetch: enough bytes to hide the wait for memory, and few enough to stay in cache."""
-    return min(max(2048 // dim, 2), 48)
+    return min(max(6144 // dim, 4), 128)

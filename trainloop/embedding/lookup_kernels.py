@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from trainloop.embedding.kernel_arguments import BATCH, FEATURE, LOOKUP, open_feature, rows_ahead
+from trainloop.embedding.kernel_arguments import BATCH, FEATURE, LOOKUP, one_id_each, open_feature, rows_ahead
 from trainloop.embedding.native import Kernel, inlined
-from trainloop.embedding.pointers import pointer, record, take_ticket
+from trainloop.embedding.pointers import pointer, record
+from trainloop.embedding.tasks import join_team, next_task
 from trainloop.embedding.vectors import columns, floats_at, load, nth, prefetch, row_at, store, total, zeros
 
 _LOOKUP, _LOOKUP_SIZE, _BATCH, _FEATURE = LOOKUP.dtype, LOOKUP.dtype.itemsize, BATCH.dtype, FEATURE.dtype
-_BAGS_AHEAD = 8
+_BAGS_AHEAD = 24
 
 
 @inlined
 def pool(table: Any, ids: Any, weights: int, span: Any, factor: Any, vector: Any, _: int) -> None:
     """Write the weighted sum of one bag's rows to ``vector``."""
-    start, stop, ahead, last = span
+    start, length, ahead, last = span
     for column in columns(table):
         pooled = zeros(table)
-        for position in range(start, stop):
+        for position in range(start, start + length):
             prefetch(nth(table, ids[min(position + ahead, last)]), column)
             weight = pointer(weights, np.float32)[position] if weights else np.float32(1)
             pooled += load(nth(table, ids[position]), column) * weight
@@ -33,8 +34,8 @@ def pool(table: Any, ids: Any, weights: int, span: Any, factor: Any, vector: Any
 @inlined
 def differentiate_weights(table: Any, ids: Any, _: int, span: Any, factor: Any, gradient: Any, result: int) -> None:
     """Write the product of each of a bag's rows with the bag's gradient to ``result``."""
-    start, stop, ahead, last = span
-    for position in range(start, stop):
+    start, length, ahead, last = span
+    for position in range(start, start + length):
         products = zeros(table)
         for column in columns(table):
             prefetch(nth(table, ids[min(position + ahead, last)]), column)
@@ -47,25 +48,33 @@ def bag_kernel(visit: Callable[..., None], dim: int, dtype: str) -> Kernel:
     """The kernel that calls ``visit`` on every bag. A task is one of ``pieces`` runs of a feature's bags."""
     distance = rows_ahead(dim)
 
-    def each_bag(address: int) -> None:
+    def each_bag(team: int) -> None:
+        (thread, _, address), helped = join_team(team), 0
         call, batch = record(address, _LOOKUP, 0), record(address + _LOOKUP_SIZE, _BATCH, 0)
         ids, weights, result, pieces = pointer(batch.ids, np.int64), batch.weights, call.result, call.pieces
         while True:
-            task = take_ticket(address)
-            if task >= call.feature_count * pieces:
+            task, helped = next_task(team, thread, helped, call.feature_count * pieces, False)
+            if task < 0:
                 return
             feature, piece = record(call.features, _FEATURE, task // pieces), task % pieces
             table, pooled, mean = row_at(feature.weights, dim, dtype), feature.pooled, feature.mean
             offsets, bags, vectors, stride = open_feature(address + _LOOKUP_SIZE, feature)
-            first, end = bags * piece // pieces, offsets[batch.size]
+            first, end, last_id = bags * piece // pieces, bags * (piece + 1) // pieces, offsets[batch.size] - 1
             stop = offsets[first] if pooled else offsets[0] + first
-            for position in range(stop, min(stop + distance, end)):
+            for position in range(stop, min(stop + distance, last_id)):
                 prefetch(nth(table, ids[position]), 0)
-            for bag in range(first, bags * (piece + 1) // pieces):
-                start, stop = stop, offsets[bag + 1] if pooled else stop + 1
-                factor = np.float32(1) / np.float32(max(stop - start, 1)) if mean else np.float32(1)
-                prefetch(floats_at(vectors + (bag + _BAGS_AHEAD) * stride, table), 0)
+            if one_id_each(feature, offsets, first, end):
+                for bag in range(first, end):
+                    start = stop + bag - first
+                    prefetch(floats_at(vectors + (bag + _BAGS_AHEAD) * stride, table), 0)
+                    vector = floats_at(vectors + bag * stride, table)
+                    visit(table, ids, weights, (start, 1, distance, last_id), np.float32(1), vector, result)
+                continue
+            for bag in range(first, end):
+                start, length = offsets[bag], offsets[bag + 1] - offsets[bag]
+                factor = np.float32(1) / np.float32(max(length, 1)) if mean else np.float32(1)
+                prefetch(floats_at(vectors + (bag + _BAGS_AHEAD // 4) * stride, table), 0)
                 vector = floats_at(vectors + bag * stride, table)
-                visit(table, ids, weights, (start, stop, distance, end - 1), factor, vector, result)
+                visit(table, ids, weights, (start, length, distance, last_id), factor, vector, result)
 
     return Kernel(each_bag, visit.__name__, dim, dtype)

@@ -1,7 +1,7 @@
 """Compiles kernels, caches them on disk, and runs them on torch's own threads.
 
-A kernel is a C function of one argument, the address of a block of 8-byte fields. Every thread of a team calls it, and
-they share out the work through counters in that block. The team is the one that torch's operators use. A pool of our
+A kernel is a C function of one argument, the address of a block of 8-byte fields. It runs without the GIL, and every
+thread of a team calls it. The team is the one that torch's operators use. A pool of our
 own, or numba's, would have to fight for the cores with torch's threads, which keep spinning after each operator.
 """
 
@@ -23,11 +23,12 @@ import numpy as np
 import torch
 from numba.extending import register_jitable
 
+from trainloop.embedding.memory import CACHE_LINE
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No kernel allocates or raises, so reference counts and zero-division checks would only cost time.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_SOURCES = ("native", "pointers", "vectors", "kernel_arguments", "screen_kernel", "lookup_kernels", "update_kernels")
 _BYTES_WORTH_A_TEAM = 1 << 19
 _forked = False
 
@@ -47,6 +48,9 @@ class Fields:
         self.pack = struct.Struct("".join(codes.values())).pack
 
 
+TEAM = Fields(arrived=int, size=int, thread_number=int)
+
+
 class Kernel:
     """A compiled kernel. ``variant`` must name all that ``function`` was specialised on."""
 
@@ -58,21 +62,27 @@ class Kernel:
             self._compiled = numba.cfunc("void(int64)", cache=True, **_OPTIONS)(function)
         except (RuntimeError, OSError):  # No folder can be written to.
             self._compiled = numba.cfunc("void(int64)", **_OPTIONS)(function)
-        self._address = self._compiled.address
+        self._address = self._compiled.address or 0
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
-    def __call__(self, arguments: bytes, threads: int) -> array[int]:
-        """Run without the GIL, and return the block of arguments as the kernel left it."""
+    def alone(self, arguments: bytes) -> array[int]:
+        """Run a kernel that has no team, and return the block of arguments as it left it."""
         block = array("q", arguments)
+        self._call(block.buffer_info()[0])
+        return block
+
+    def in_team(self, arguments: bytes, threads: int) -> None:
+        """Run on ``threads`` threads. The block starts with ``TEAM`` and a cache line for each thread's counter."""
+        parallel, thread_number = _openmp() if threads > 1 else (None, 0)
+        block = array("q", TEAM.pack(0, threads, thread_number) + bytes(threads * CACHE_LINE) + arguments)
         address = block.buffer_info()[0]
         if threads == 1:
             self._call(address)
-        elif (parallel := _openmp_parallel()) is not None:
+        elif parallel is not None:
             parallel(self._address, address, threads, 0)
         else:
             with ThreadPoolExecutor(threads) as pool:
                 pool.map(self._call, [address] * threads)
-        return block
 
 
 def team_size(traffic: int) -> int:
@@ -81,17 +91,25 @@ def team_size(traffic: int) -> int:
 
 
 @cache
-def _openmp_parallel() -> Any:
-    """The call that starts a parallel region in the OpenMP runtime that torch links to, if it has one."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return parallel
+def _openmp() -> tuple[Any, int]:
+    """From the OpenMP runtime that torch links to, if any: what starts a team, and where a thread asks its number."""
+    runtime = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(runtime, "GOMP_parallel"):
+        return None, 0
+    parallel = runtime.GOMP_parallel
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0
 
 
 @cache
 def _source_digest() -> str:
-    sources = (Path(__file__).with_name(f"{name}.py") for name in _SOURCES)
+    folder = Path(__file__).parent
+    sources = sorted(
+        [
+            *folder.glob("*kernel*.py"),
+            *(folder / name for name in ("native.py", "pointers.py", "tasks.py", "vectors.py")),
+        ]
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources if path.exists())).hexdigest()[:12]
 
 

@@ -14,19 +14,19 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
-from trainloop.embedding import lookup_kernels, update_kernels
+from trainloop.embedding import lookup_kernels, rule_kernels, update_kernels
 from trainloop.embedding.backend import Pending, Record, Spec
 from trainloop.embedding.bags import Bags
-from trainloop.embedding.kernel_arguments import BATCH, FEATURE, LOOKUP, MATRIX, TABLE, UPDATE
-from trainloop.embedding.memory import CACHE_LINE, aligned_zeros
+from trainloop.embedding.kernel_arguments import BATCH, FEATURE, LOOKUP, MATRIX, STRIPES, TABLE, UPDATE
+from trainloop.embedding.memory import CACHE_LINE, aligned_zeros, empty
 from trainloop.embedding.native import team_size
 from trainloop.embedding.rules import SGD, Adagrad, Adam, RowwiseAdagrad, Step
 
 _RULES = {
-    SGD: update_kernels.sgd,
-    Adagrad: update_kernels.adagrad,
-    RowwiseAdagrad: update_kernels.rowwise_adagrad,
-    Adam: update_kernels.adam,
+    SGD: rule_kernels.sgd,
+    Adagrad: rule_kernels.adagrad,
+    RowwiseAdagrad: rule_kernels.rowwise_adagrad,
+    Adam: rule_kernels.adam,
 }
 _NO_STEP = Step(number=1, lr=0, eps=0, weight_decay=0, beta1=0, beta2=0)
 _TASKS_PER_THREAD = 8
@@ -78,10 +78,10 @@ class NumbaBackend:
         self._scratch_lock = threading.Lock()
 
     def lookup(self, bags: Bags, next_step: Callable[[], Step] | None) -> tuple[list[Tensor], None]:
-        layout, new = self._layout, bags.ids.new_empty
-        matrices = [new((bags.batch_size, layout.pooled_width), dtype=torch.float32)]
+        layout = self._layout
+        matrices = [empty((bags.batch_size, layout.pooled_width), torch.float32)]
         for number in layout.unpooled:
-            matrices.append(new((bags.counts[number], layout.features[number].dim), dtype=torch.float32))
+            matrices.append(empty((bags.counts[number], layout.features[number].dim), torch.float32))
         self._each_bag(lookup_kernels.pool, Record(bags, matrices), 0)
         return matrices, None
 
@@ -91,8 +91,8 @@ class NumbaBackend:
         return result
 
     def squared_norm(self, pending: Pending) -> Tensor:
-        totals = np.zeros(len(self._tables) * update_kernels.STRIPES)
-        self._each_row(update_kernels.add_squares, pending, _NO_STEP, 0, totals.ctypes.data)
+        totals = np.zeros(len(self._tables) * STRIPES)
+        self._each_row(rule_kernels.add_squares, pending, _NO_STEP, 0, totals.ctypes.data)
         return torch.from_numpy(np.asarray(totals.sum()))
 
     def update(self, pending: Pending, step: Step, seed: int) -> None:
@@ -103,8 +103,8 @@ class NumbaBackend:
         threads = team_size(self._traffic(record.bags.ids.shape[0]) + record.gradients[0].nbytes)
         for dim, features in self._features_by_dim.items():
             pieces = 1 if threads == 1 else math.ceil(_TASKS_PER_THREAD * threads / features.size)
-            call = LOOKUP.pack(0, features.address, features.size, pieces, result)
-            lookup_kernels.bag_kernel(visit, dim, self._dtype)(call + batch, threads)
+            call = LOOKUP.pack(features.address, features.size, pieces, result)
+            lookup_kernels.bag_kernel(visit, dim, self._dtype).in_team(call + batch, threads)
 
     def _each_row(self, apply: Callable[..., None], pending: Pending, step: Step, seed: int, result: int) -> None:
         batches, all_ids, most_ids = [], 0, 0
@@ -125,11 +125,11 @@ class NumbaBackend:
                 self._tables_by_dim = _by_dim(self._tables, [table.dim for table in self._layout.tables], self._frozen)
             for dim, tables in self._tables_by_dim.items():
                 call = UPDATE.pack(
-                    0, 0, threads, self._scratch.data_ptr(), scratch_size,
+                    self._scratch.data_ptr(), scratch_size,
                     tables.address, tables.size, self._features.address, len(batches), len(batches[0]), result, seed,
                     pending.limit, lr, eps, l2, shrink, beta1, beta2, 1 / (1 - beta1**number), 1 / (1 - beta2**number),
                 )  # fmt: skip
-                update_kernels.row_kernel(apply, dim, self._dtype)(call + b"".join(batches), threads)
+                update_kernels.row_kernel(apply, dim, self._dtype).in_team(call + b"".join(batches), threads)
 
     def _traffic(self, ids: int) -> int:
         return ids * max(4 * self._widest, CACHE_LINE)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainloop.embedding import state
 from trainloop.embedding.store import Store
@@ -83,8 +83,14 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the tables with what backward has recorded, and step the dense optimizer."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._step)(closure)
+            return torch.compiler.disable(self._observed_step)(closure)
+        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled():
+            return self._observed_step(closure)
         return self._step(closure)
+
+    # Torch would wrap every step for its hooks and its profiler, which takes as long as a small update.
+    step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
@@ -102,6 +108,8 @@ class FusedOptimizer(Optimizer):
         if self.dense is not None:
             self.dense.step()
         return loss
+
+    _observed_step = Optimizer.profile_hook_step(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop what the tables have recorded, and clear the dense gradients."""

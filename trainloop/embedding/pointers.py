@@ -51,6 +51,16 @@ def take_ticket(_: Any, address: Any) -> Any:
 
 
 @instruction
+def call_address(_: Any, address: Any) -> Any:
+    """Call the C function ``int f(void)`` at an address."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.IntType(32), []).as_pointer()), [])
+
+    return types.int32(types.int64), emit
+
+
+@instruction
 def pick(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
     """A choice between two integers with no branch, for conditions that the processor cannot predict."""
 

@@ -89,12 +89,15 @@ class Store:
         """Look up rows of this rank. ``anchor`` is the parameter as a wrapper such as FSDP presents it."""
         weights = bags.weights
         if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
-            matrices: Sequence[Tensor] = _Lookup.apply(anchor, weights, self, bags)
+            matrices: Sequence[Tensor] = _Lookup.apply(anchor, weights, self, bags)  # type: ignore[no-untyped-call]
             return matrices
         return self.backend.lookup(bags, None)[0]
 
     def record(self, record: Record) -> None:
         """Keep a backward pass for the next update."""
+        recorded, sharding = self.recorded, self.blueprint.sharding
+        if self.anchor.grad is None:
+            self.anchor.grad = torch.empty_like(self.anchor)
         if len(self.frozen) == len(self.held):
             return
         if self.optimizer is None or self.optimizer() is None:
@@ -102,9 +105,6 @@ class Store:
                 "backward() reached embedding tables that no optimizer updates. Create "
                 "FusedOptimizer(model, dense_optimizer) and call its step(), or freeze them with requires_grad_(False)."
             )
-        recorded, sharding = self.recorded, self.blueprint.sharding
-        if self.anchor.grad is None:  # Autograd would set it only after the last lookup of this backward pass.
-            self.anchor.grad = torch.empty_like(self.anchor)
         if sharding is None:
             recorded.add(record)
         else:
@@ -180,9 +180,10 @@ class _Lookup(torch.autograd.Function):
         record = Record(bags, [_in_rows(gradient) for gradient in gradients], 1.0, context)
         anchor_gradient = weights_gradient = None
         if ctx.needs_input_grad[0]:
-            anchor_gradient = gradients[0].new_empty(0)
             if _accumulates(ctx.next_functions[0][0]):
                 store.record(record)
+            else:
+                anchor_gradient = gradients[0].new_empty(0)
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled():
                 raise RuntimeError("Per-sample weights have no second derivative here. Leave create_graph off.")
@@ -202,6 +203,6 @@ def _in_rows(gradient: Tensor) -> Tensor:
 def _accumulates(node: Any) -> bool:
     """Whether this backward pass adds to the anchor's ``.grad``. ``torch.autograd.grad`` does not."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # Raised just when torch.autograd.grad was asked for the anchor itself.
         return False

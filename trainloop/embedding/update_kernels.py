@@ -1,12 +1,14 @@
-"""The kernels that sum each row's gradient and apply a rule to it.
+"""The kernel that sums each row's gradient and applies a rule to it.
 
 A task is one table, or one part of a busy table's rows. It makes four passes, and none has a branch that depends on
 which ids repeat, because the processor would guess those wrong half of the time:
 
-1. List each id of the task as an *entry*: the row, the address of its bag's gradient, and a factor.
-2. With a hash table, keep the first entry of each row and set the repeats aside.
-3. Add each repeat to its row's first entry. Only rows that repeat get a sum of their own.
-4. Apply the rule to each first entry, with the rows prefetched.
+1. List each id of the task as an *entry*: its row, the address of its bag's gradient, and a factor.
+2. Find each entry's *leader*, the first entry with the same row. The other entries are *repeats*.
+3. Add each repeat to its leader. Only rows that repeat get a sum of their own.
+4. Apply the rule to each leader, with the rows prefetched.
+
+A table with far fewer rows than ids skips the first three passes, and adds each gradient straight to its row's sum.
 
 A row's gradients are added in the order of the input, whichever thread has it. So no result depends on the threads.
 """
@@ -15,132 +17,57 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainloop.embedding.kernel_arguments import BATCH, FEATURE, TABLE, UPDATE, open_feature, rows_ahead
+from trainloop.embedding.kernel_arguments import (
+    BATCH, FEATURE, SCATTER, STRIPES, TABLE, UPDATE, one_id_each, open_feature, rows_ahead, stripe_of,
+)  # fmt: skip
 from trainloop.embedding.memory import CACHE_LINE
 from trainloop.embedding.native import Kernel, inlined
-from trainloop.embedding.pointers import pick, pointer, record, take_ticket
-from trainloop.embedding.vectors import (
-    clamp,
-    columns,
-    floats_at,
-    load,
-    nth,
-    prefetch,
-    row_at,
-    sqrt,
-    store,
-    total,
-    width,
-    zeros,
-)  # fmt: skip
-
-# Each row belongs to one of this many stripes, and a part of a table is a run of stripes.
-STRIPES = 64
+from trainloop.embedding.pointers import pick, pointer, record
+from trainloop.embedding.rule_kernels import read_settings
+from trainloop.embedding.tasks import join_team, next_task
+from trainloop.embedding.vectors import clamp, columns, floats_at, load, nth, prefetch, row_at, store, width, zeros
 
 _UPDATE, _UPDATE_SIZE = UPDATE.dtype, UPDATE.dtype.itemsize
 _BATCH, _FEATURE, _TABLE = BATCH.dtype, FEATURE.dtype, TABLE.dtype
-_ENTRY = np.dtype([("row", "i8"), ("gradient", "i8"), ("factor", "f4"), ("summed", "i4")], align=True)
-_ENTRY_SIZE = _ENTRY.itemsize
-_SCATTER = 0x9E3779B97F4A7C15 - (1 << 64)  # 2**64 over the golden ratio: its multiples spread most evenly.
-_SLOTS_PER_ID = 4
+_SLOTS_PER_ID = 2
+_SMALL_TABLE_BYTES = 1 << 18
+_BAGS_AHEAD = 24
+
+
+class _Scratch(NamedTuple):
+    """A thread's arrays, with a place for each entry. ``spare`` is an address: of the hash table, then of the sums."""
+
+    rows: Any
+    gradients: Any
+    factors: Any
+    leader_of: Any
+    leaders: Any
+    repeats: Any
+    spare: int
 
 
 def scratch_size(ids: int, dim: int) -> int:
-    """The bytes that a thread needs for a table with this many ids: entries, repeats, and the hash table or sums."""
-    size = 2 * (ids + 2) * _ENTRY_SIZE + CACHE_LINE + (ids + 2) * max(2 * _SLOTS_PER_ID * 4, dim * 4 // 2)
+    """The bytes that a thread needs for a table with this many ids. At most half of the ids lead a repeat."""
+    size = (ids + CACHE_LINE) * (32 + max(2 * _SLOTS_PER_ID * 4, dim * 4 // 2))
     return size + -size % CACHE_LINE
 
 
 @inlined
-def _gradient(call: Any, entry: Any, like: Any, column: int) -> Any:
-    return clamp(load(floats_at(entry.gradient, like), column) * entry.factor, call.limit)
-
-
-@inlined
-def _rounding_seed(call: Any, table: Any, entry: Any) -> Any:
-    """Random bits that depend on the update, the table and the row, but not on the thread or the rank."""
-    bits = (call.seed + (table.number << 44) + table.first_row + entry.row) * _SCATTER
-    return ((bits ^ (bits >> 32)) * _SCATTER) >> 32
-
-
-@inlined
-def sgd(call: Any, table: Any, weights: Any, entry: Any, upcoming: int) -> None:
-    """Update one row, and prefetch row number ``upcoming``. The other rules take the same arguments."""
-    row, seed = nth(weights, entry.row), _rounding_seed(call, table, entry)
-    for column in columns(row):
-        prefetch(nth(weights, upcoming), column)
-        store(row, column, load(row, column) - call.lr * _gradient(call, entry, row, column), seed)
-
-
-@inlined
-def adagrad(call: Any, table: Any, weights: Any, entry: Any, upcoming: int) -> None:
-    """See ``rules.Adagrad``."""
-    row, seed = nth(weights, entry.row), _rounding_seed(call, table, entry)
-    sums = floats_at(table.first_state, row)
-    for column in columns(row):
-        prefetch(nth(weights, upcoming), column)
-        prefetch(nth(sums, upcoming), column)
-        gradient = _gradient(call, entry, row, column)
-        squares = load(nth(sums, entry.row), column) + gradient * gradient
-        store(nth(sums, entry.row), column, squares, 0)
-        store(row, column, load(row, column) - call.lr * gradient / (sqrt(squares) + call.eps), seed)
-
-
-@inlined
-def rowwise_adagrad(call: Any, table: Any, weights: Any, entry: Any, upcoming: int) -> None:
-    """See ``rules.RowwiseAdagrad``."""
-    row, seed = nth(weights, entry.row), _rounding_seed(call, table, entry)
-    sums = row_at(table.first_state, 1, "float32")
-    prefetch(nth(sums, upcoming), 0)
-    squares = zeros(row)
-    for column in columns(row):
-        prefetch(nth(weights, upcoming), column)
-        gradient = _gradient(call, entry, row, column) + call.l2 * load(row, column)
-        squares += gradient * gradient
-    state = load(nth(sums, entry.row), 0) + total(squares) * np.float32(1 / width(row))
-    rate = total(call.lr / (sqrt(state) + call.eps))
-    for column in columns(row):
-        gradient = _gradient(call, entry, row, column) + call.l2 * load(row, column)
-        store(row, column, call.shrink * load(row, column) - rate * gradient, seed)
-    store(nth(sums, entry.row), 0, state, 0)
-
-
-@inlined
-def adam(call: Any, table: Any, weights: Any, entry: Any, upcoming: int) -> None:
-    """See ``rules.Adam``."""
-    row, seed = nth(weights, entry.row), _rounding_seed(call, table, entry)
-    means, squares = floats_at(table.first_state, row), floats_at(table.second_state, row)
-    for column in columns(row):
-        prefetch(nth(weights, upcoming), column)
-        prefetch(nth(means, upcoming), column)
-        prefetch(nth(squares, upcoming), column)
-        gradient = _gradient(call, entry, row, column)
-        mean = call.beta1 * load(nth(means, entry.row), column) + (1 - call.beta1) * gradient
-        square = call.beta2 * load(nth(squares, entry.row), column) + (1 - call.beta2) * gradient * gradient
-        store(nth(means, entry.row), column, mean, 0)
-        store(nth(squares, entry.row), column, square, 0)
-        change = (call.lr * call.unbias1) * mean / (sqrt(call.unbias2 * square) + call.eps)
-        store(row, column, call.shrink * load(row, column) - change, seed)
-
-
-@inlined
-def add_squares(call: Any, table: Any, weights: Any, entry: Any, _: int) -> None:
-    """In place of a rule: add the squares of a row's gradient to its stripe's total, which only this thread has."""
-    squares = zeros(weights)
-    for column in columns(weights):
-        gradient = _gradient(call, entry, weights, column)
-        squares += gradient * gradient
-    pointer(call.result, np.float64)[table.number * STRIPES + _stripe(entry.row)] += total(squares)
-
-
-@inlined
-def _stripe(row: int) -> int:
-    # Sixteen neighbours stay together, since their row-wise states share a cache line.
-    return ((row >> 4) * _SCATTER >> 40) & (STRIPES - 1)
+def _carve(address: int, ids: int) -> _Scratch:
+    n = (ids | 15) + 1  # Whole cache lines, and a place for the write past the end that branchless lists make.
+    return _Scratch(
+        pointer(address, np.int64),
+        pointer(address + 8 * n, np.int64),
+        pointer(address + 16 * n, np.float32),
+        pointer(address + 20 * n, np.int32),
+        pointer(address + 24 * n, np.int32),
+        pointer(address + 28 * n, np.int32),
+        address + 32 * n,
+    )
 
 
 @inlined
@@ -154,8 +81,8 @@ def _count_ids(address: int, table: Any) -> int:
 
 
 @inlined
-def _list_entries(address: int, table: Any, part: int, parts: int, entries: int) -> int:
-    """Pass 1. Entries are numbered from 1, and the result is their count."""
+def _each_id(address: int, table: Any, visit: Any, scratch: _Scratch, extra: Any) -> int:
+    """Call ``visit`` with each of the table's ids, its bag's gradient and its factor. Returns the sum of the results."""
     call, count = record(address, _UPDATE, 0), 0
     for number in range(call.batch_count):
         batch_address = address + _UPDATE_SIZE + number * call.batch_bytes
@@ -164,97 +91,156 @@ def _list_entries(address: int, table: Any, part: int, parts: int, entries: int)
         for feature_number in range(table.first_feature, table.last_feature + 1):
             feature = record(call.features, _FEATURE, feature_number)
             offsets, bags, gradients, stride = open_feature(batch_address, feature)
-            stop, pooled, mean = offsets[0], feature.pooled, feature.mean
+            start, mean, single = offsets[0], feature.mean, one_id_each(feature, offsets, 0, bags)
+            if single and not weights:
+                for bag in range(bags):
+                    count += visit(scratch, extra, count, ids[start + bag], gradients + bag * stride, stride, scale)
+                continue
             for bag in range(bags):
-                start, stop = stop, offsets[bag + 1] if pooled else stop + 1
-                factor = scale / np.float32(stop - start) if mean else scale
+                stop = start + 1 if single else offsets[bag + 1]
+                share = scale / np.float32(stop - start) if mean else scale
                 for position in range(start, stop):
-                    entry, row = record(entries, _ENTRY, count + 1), ids[position]
-                    entry.row, entry.gradient = row, gradients + bag * stride
-                    entry.factor = factor * pointer(weights, np.float32)[position] if weights else factor
-                    count += 1 if parts == 1 else _stripe(row) * parts // STRIPES == part
+                    factor = share * pointer(weights, np.float32)[position] if weights else share
+                    count += visit(scratch, extra, count, ids[position], gradients + bag * stride, stride, factor)
+                start = stop
     return count
 
 
 @inlined
-def _set_repeats_aside(entries: int, count: int, rows: int, repeats: int, slots: Any) -> int:
-    """Pass 2. The result is the number of distinct rows. A repeat's ``row`` becomes the number of its first entry."""
-    bits = 1
-    while 1 << bits < min(count * _SLOTS_PER_ID, rows):
-        bits += 1
-    mask = (1 << bits) - 1
-    multiplier, shift = (1, 0) if rows <= mask + 1 else (_SCATTER, 64 - bits)  # A small table needs no hashing.
-    for slot in range(mask + 1):
-        slots[slot] = 0
-    distinct = 0
-    for number in range(count):
-        entry = record(entries, _ENTRY, number + 1)
-        row, gradient, factor = entry.row, entry.gradient, entry.factor
-        slot = (row * multiplier >> shift) & mask
-        while pick(slots[slot] == 0, row, record(entries, _ENTRY, slots[slot]).row) != row:
-            slot = (slot + 1) & mask
-        # The entry is written to the end of both lists, and only one of them grows.
-        seen, first, repeat = (
-            slots[slot],
-            record(entries, _ENTRY, distinct + 1),
-            record(repeats, _ENTRY, number - distinct),
-        )
-        first.row, first.gradient, first.factor, first.summed = row, gradient, factor, 0
-        repeat.row, repeat.gradient, repeat.factor = seen, gradient, factor
-        distinct += seen == 0
-        slots[slot] = pick(seen == 0, distinct, seen)
-    return distinct
+def _list_entry(scratch: _Scratch, stripes: Any, count: int, row: int, gradient: int, _: int, factor: Any) -> int:
+    """Pass 1, for one id. The entry is always written, but only counts if its row is in the range ``stripes``."""
+    scratch.rows[count], scratch.gradients[count], scratch.factors[count] = row, gradient, factor
+    first, end = stripes
+    return 1 if end - first == STRIPES else np.uint64(stripe_of(row) - first) < np.uint64(end - first)
 
 
 @inlined
-def _add_repeats(entries: int, repeats: int, count: int, free: int, like: Any, distance: int) -> None:
-    """Pass 3. New sums are placed from the address ``free`` on."""
-    for number in range(count):
-        repeat = record(repeats, _ENTRY, number)
-        first, upcoming = (
-            record(entries, _ENTRY, repeat.row),
-            record(repeats, _ENTRY, min(number + distance, count - 1)),
-        )
-        so_far, factor, target = floats_at(first.gradient, like), first.factor, pick(first.summed, first.gradient, free)
-        free += (1 - first.summed) * 4 * width(like)
+def _add_to_row(scratch: _Scratch, sums: Any, _: int, row: int, gradient: int, stride: int, factor: Any) -> int:
+    scratch.repeats[row] = 1
+    for column in columns(sums):
+        prefetch(floats_at(gradient + _BAGS_AHEAD * stride, sums), column)
+        added = load(floats_at(gradient, sums), column) * factor
+        store(nth(sums, row), column, load(nth(sums, row), column) + added, 0)
+    return 0
+
+
+@inlined
+def _sum_small_table(address: int, table: Any, scratch: _Scratch, like: Any) -> int:
+    """In place of passes 1 to 3, give every row a sum. The result is the number of leaders."""
+    start = scratch.spare + 4 * width(like)
+    sums, leaders = floats_at(start, like), 0
+    for row in range(table.rows):
+        scratch.repeats[row] = 0
+        for column in columns(sums):
+            store(nth(sums, row), column, zeros(sums), 0)
+    _each_id(address, table, _add_to_row, scratch, sums)
+    for row in range(table.rows):
+        scratch.rows[row], scratch.gradients[row], scratch.factors[row] = row, start + row * 4 * width(like), 1
+        scratch.leaders[leaders] = row
+        leaders += scratch.repeats[row]
+    return leaders
+
+
+@inlined
+def _find_leaders(scratch: _Scratch, count: int, table_rows: int) -> int:
+    """Pass 2. The result is the number of leaders.
+
+    Entries write their number into a hash table from last to first, and then read who stayed there. If that is an
+    entry of another row, they try again with another hash. This needs neither probing nor an empty table.
+    """
+    rows, slots, unsettled = scratch.rows, pointer(scratch.spare, np.int32), scratch.repeats
+    for entry in range(count):
+        unsettled[entry] = entry
+    left, multiplier = count, SCATTER
+    while left:
+        bits = 1
+        while 1 << bits < left * _SLOTS_PER_ID:
+            bits += 1
+        mask = (1 << bits) - 1
+        factor, shift = (1, 0) if table_rows <= mask else (multiplier, 64 - bits)  # A small table needs no hash.
+        for place in range(left - 1, -1, -1):
+            entry = unsettled[place]
+            slots[(rows[entry] * factor >> shift) & mask] = entry
+        tried, left = left, 0
+        for place in range(tried):
+            entry = unsettled[place]
+            row = rows[entry]
+            scratch.leader_of[entry] = leader = slots[(row * factor >> shift) & mask]
+            unsettled[left] = entry
+            left += rows[leader] != row
+        multiplier *= SCATTER
+    leaders = 0
+    for entry in range(count):
+        # The entry is written to the end of both lists, and only one of them grows.
+        scratch.leaders[leaders] = scratch.repeats[entry - leaders] = entry
+        leaders += scratch.leader_of[entry] == entry
+    return leaders
+
+
+@inlined
+def _add_repeats(scratch: _Scratch, count: int, like: Any, distance: int) -> None:
+    """Pass 3. With its first repeat, a leader's gradient moves to the spare memory, past a row left for pass 4."""
+    gradients, factors, used = scratch.gradients, scratch.factors, 4 * width(like)
+    for place in range(count):
+        repeat, upcoming = scratch.repeats[place], scratch.repeats[min(place + distance, count - 1)]
+        leader = scratch.leader_of[repeat]
+        so_far, factor = gradients[leader], factors[leader]
+        moved = np.uint64(so_far - scratch.spare) < np.uint64(used)
+        target = pick(moved, so_far, scratch.spare + used)
+        used += pick(moved, 0, 4 * width(like))
         for column in columns(like):
-            prefetch(floats_at(upcoming.gradient, like), column)
-            prefetch(floats_at(record(entries, _ENTRY, upcoming.row).gradient, like), column)
-            added = load(floats_at(repeat.gradient, like), column) * repeat.factor
-            store(floats_at(target, like), column, load(so_far, column) * factor + added, 0)
-        first.gradient, first.factor, first.summed = target, 1, 1
+            prefetch(floats_at(gradients[upcoming], like), column)
+            prefetch(floats_at(gradients[scratch.leader_of[upcoming]], like), column)
+            added = load(floats_at(gradients[repeat], like), column) * factors[repeat]
+            store(floats_at(target, like), column, load(floats_at(so_far, like), column) * factor + added, 0)
+        gradients[leader], factors[leader] = target, 1
+
+
+@inlined
+def _take_gradient(scratch: _Scratch, leader: int, upcoming: int, limit: Any, summed: Any) -> None:
+    """Write a leader's whole gradient to the row ``summed``."""
+    gradient, factor = floats_at(scratch.gradients[leader], summed), scratch.factors[leader]
+    for column in columns(summed):
+        prefetch(floats_at(scratch.gradients[upcoming], summed), column)
+        store(summed, column, clamp(load(gradient, column) * factor, limit), 0)
 
 
 @cache
 def row_kernel(apply: Callable[..., None], dim: int, dtype: str) -> Kernel:
     """The kernel that calls ``apply`` once on each row that the call's batches touch."""
-    distance = rows_ahead(dim)
+    distance = rows_ahead(dim) // 2
 
-    def each_row(address: int) -> None:
-        call, all_ids = record(address, _UPDATE, 0), 1
+    def each_row(team: int) -> None:
+        (thread, threads, address), helped, all_ids = join_team(team), 0, 1
+        call, most_parts = record(address, _UPDATE, 0), min(threads, STRIPES)
+        settings = read_settings(call)
         for number in range(call.table_count):
             all_ids += _count_ids(address, record(call.tables, _TABLE, number))
-        entries = call.scratch + take_ticket(address + 8) * call.scratch_size
-        # Every thread goes through the same list of tasks, and stops at those whose ticket it has drawn.
-        task, ticket = -1, take_ticket(address)
-        for number in range(call.table_count):
-            table = record(call.tables, _TABLE, number)
+        while True:
+            # Backwards, because the tables that the lookup read last are the likeliest to be still in cache.
+            task, helped = next_task(team, thread, helped, call.table_count * most_parts, True)
+            if task < 0:
+                return
+            table, part = record(call.tables, _TABLE, task // most_parts), task % most_parts
             weights, ids = row_at(table.weights, dim, dtype), _count_ids(address, table)
             # Each part reads all of the table's ids, so only a table with much of the work is split.
-            parts = min((2 * call.threads * ids + all_ids - 1) // all_ids, call.threads, STRIPES)
-            repeats = entries + (ids + 2) * _ENTRY_SIZE
-            spare = (repeats + (ids + 2) * _ENTRY_SIZE + CACHE_LINE - 1) & -CACHE_LINE
-            for part in range(parts):
-                task += 1
-                if task != ticket:
-                    continue
-                count = _list_entries(address, table, part, parts, entries)
-                distinct = _set_repeats_aside(entries, count, table.rows, repeats, pointer(spare, np.int32))
-                _add_repeats(entries, repeats, count - distinct, spare, weights, distance)
-                for first in range(1, distinct + 1):
-                    upcoming = record(entries, _ENTRY, min(first + distance, distinct))
-                    prefetch(floats_at(upcoming.gradient, weights), 0)
-                    apply(call, table, weights, record(entries, _ENTRY, first), upcoming.row)
-                ticket = take_ticket(address)
+            small = table.rows <= ids // 2 and table.rows * dim * 4 <= _SMALL_TABLE_BYTES
+            parts = min((2 * threads * ids + all_ids - 1) // all_ids, 1 if small else most_parts)
+            if part >= parts:
+                continue
+            scratch = _carve(call.scratch + thread * call.scratch_size, ids)
+            if small:
+                leaders = _sum_small_table(address, table, scratch, weights)
+            else:
+                stripes = STRIPES * part // parts, STRIPES * (part + 1) // parts
+                count = _each_id(address, table, _list_entry, scratch, stripes)
+                leaders = _find_leaders(scratch, count, table.rows)
+                _add_repeats(scratch, count - leaders, weights, distance)
+            summed = floats_at(scratch.spare, weights)
+            for place in range(leaders):
+                leader, upcoming = scratch.leaders[place], scratch.leaders[min(place + distance, leaders - 1)]
+                row, upcoming_row = scratch.rows[leader], scratch.rows[upcoming]
+                _take_gradient(scratch, leader, upcoming, settings.limit, summed)
+                apply(settings, table, weights, row, summed, upcoming_row)
 
     return Kernel(each_row, apply.__name__, dim, dtype)

@@ -1,9 +1,12 @@
 """Timing contenders in turns, and printing the ratios."""
 
+import logging
+import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 import torch
@@ -45,6 +48,30 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+class Screen:
+    """A terminal that shows nothing, so that every bar draws as it does for a person."""
+
+    encoding = "utf-8"
+
+    def write(self, text):
+        return len(text)
+
+    def flush(self):
+        pass
+
+    def isatty(self):
+        return True
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep a block's bars, logs and warnings out of the table."""
+    os.environ["TERM"] = "xterm"
+    logging.disable(logging.WARNING)
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(Screen()), redirect_stderr(Screen()):
+        yield
 
 
 def print_table(rows: Iterable[Row]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -91,8 +92,9 @@ class Display:
         if time.perf_counter() - self._last_line >= self.interval:
             self._write("  ".join(status.fields().values()))
 
-    def write_pass(self, phase: str, line: str) -> None:
+    def write_pass(self, phase: str, parts: list[str]) -> None:
         """Write a finished pass's lasting line."""
+        line = "  ".join(parts).rstrip()
         self._held.pop(phase, None)
         now = time.perf_counter()
         if self._passes_written < _FREE_LINES or now - self._last_pass.get(phase, -self.interval) >= self.interval:
@@ -117,7 +119,7 @@ class Display:
 
 
 class _Terminal(Display):
-    """A line that tqdm redraws, so that ``tqdm.write`` and tqdm's other bars get along with it."""
+    """A line that tqdm redraws, so that tqdm's other bars get along with it. Prints take its place."""
 
     def __init__(self, file: TextIO, interval: float) -> None:
         from tqdm import tqdm
@@ -125,28 +127,69 @@ class _Terminal(Display):
         super().__init__(file, interval)
         self._unicode = "utf" in (getattr(file, "encoding", None) or "").lower()
         self._bar = tqdm(file=file, bar_format="{desc}", leave=False, ncols=10_000, nrows=100, disable=False)
+        self._drawn = self._mid_line = False
+        self._streams = {name: _Watched(getattr(sys, name), self._make_way) for name in ("stdout", "stderr")}
+        for name, watched in self._streams.items():
+            if watched.isatty():
+                setattr(sys, name, watched)
 
     def show(self, status: Status) -> None:
-        self._status = status
-        self._bar.set_description_str(self._line())
+        if not self._mid_line:
+            self._bar.set_description_str(status.line(self._columns(), unicode=self._unicode))
+            self._drawn = True
 
-    def write_pass(self, phase: str, line: str) -> None:
-        self._bar.write(line, file=self.file)
+    def write_pass(self, phase: str, parts: list[str]) -> None:
+        # Wrapped between the values, where the terminal would cut through a number.
+        lines = parts[:1]
+        for part in parts[1:]:
+            if len(lines[-1]) + 2 + len(part) > self._columns():
+                lines.append("")
+            lines[-1] += f"  {part}"
+        self._bar.write("\n".join(lines).rstrip(), file=self.file)
 
     def finish(self, status: Status, line: str) -> None:
-        self._status = status
         self.close()
-        self._write(f"{self._line()}\n{line}")
+        self._write(f"{status.line(self._columns(), unicode=self._unicode)}\n{line}")
 
     def close(self) -> None:
+        self._drawn = False
         self._bar.close()
+        for name, watched in self._streams.items():
+            if getattr(sys, name) is watched:
+                setattr(sys, name, watched.stream)
 
-    def _line(self) -> str:
+    def _make_way(self, text: str) -> None:
+        # Text that starts with a carriage return, an escape code or a bare line feed may be another live display's.
+        if self._drawn and text.strip() and text[0] not in "\r\x1b":
+            self._drawn = False
+            self._bar.clear(nolock=True)
+            self.file.flush()
+        if text and not self._drawn:
+            self._mid_line = not text.endswith("\n") and "\r" not in text
+
+    def _columns(self) -> int:
         columns = 0
         with suppress(OSError, ValueError, AttributeError):
             columns = os.get_terminal_size(self.file.fileno()).columns
         # One column is left free: some terminals wrap as soon as the last is written.
-        return self._status.line((columns or 80) - 1, unicode=self._unicode)
+        return (columns or 80) - 1
+
+
+class _Watched:
+    """A stream that announces what is written to it."""
+
+    def __init__(self, stream: Any, before_write: Callable[[str], None]) -> None:
+        self.stream, self._before_write = stream, before_write
+
+    def write(self, text: str) -> Any:
+        self._before_write(text)
+        return self.stream.write(text)
+
+    def isatty(self) -> bool:
+        return hasattr(self.stream, "isatty") and self.stream.isatty()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 class _Notebook(Display):
@@ -165,8 +208,8 @@ class _Notebook(Display):
             self._output.update({"text/plain": "\n".join(self._lines)}, raw=True)
             self._output, self._lines = self._new_output(self._live), []
 
-    def write_pass(self, phase: str, line: str) -> None:
-        self._lines.append(line)
+    def write_pass(self, phase: str, parts: list[str]) -> None:
+        self._lines.append("  ".join(parts).rstrip())
 
     def _new_output(self, text: str) -> Any:
         return self._ipython_display.display({"text/plain": text}, raw=True, display_id=True)

@@ -101,18 +101,17 @@ class TQDMProgressBar(WholeRunCallback):
             if state.train_state:
                 in_epoch = row["phase"] == "eval" and row is state.history[-1] and state.position.steps_in_epoch > 0
                 heading = f"{_epoch_label(state, row['epoch'] + in_epoch)} {heading}  step {row['step']:,}"
-            display.write_pass(row["phase"], "  ".join([heading, *values]).rstrip())
+            display.write_pass(row["phase"], [heading, *values])
         self._rows_shown = len(state.history)
 
     def _finish(self, state: State, verb: str, reason: str) -> None:
         if not self._display:
             return
         self._write_finished_passes(state, self._display)
-        done, total = state.steps_completed, state.plan.total_steps
-        steps = f"{done:,}" if total in (None, done) else f"{done:,} of {total:,}"
-        line = f"{verb} after {steps} step{'s' * (steps != '1')} in {duration(time.perf_counter() - self._started)}"
-        if state.train_state and done == self._first_step and verb != "Failed" and done:
-            line = f"{verb} already at {steps} steps, so nothing was trained"
+        step = state.position.steps if state.train_state else state.steps_completed
+        line = f"{verb} at step {step:,} after {duration(time.perf_counter() - self._started)}"
+        if state.resumed and state.steps_completed == self._first_step and state.stop_reason:
+            line = f"{verb} at step {step:,} already"
         self._display.finish(self._status(state), f"{line}: {reason}" if reason else line)
         self._close()
 

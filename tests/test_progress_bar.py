@@ -61,7 +61,7 @@ def test_a_terminal_gets_one_bar_and_a_line_for_each_pass(terminal, unit):
         "Epoch 2/2 eval   step 20  loss 0.2500",
     ]
     assert re.match(r"Epoch 2/2 .* 100%  \|█+\|  30/30 ", bar)
-    assert last == "Finished after 30 steps in 30s: reached max_epochs"
+    assert last == "Finished at step 20 after 30s: reached max_epochs"
     live = r"Epoch 1/2 eval    40%  \|.*\|  12/30  loss 0.2500  2.00k samples/s  18s left"
     assert any(re.fullmatch(live, frame) for frame in terminal.frames())
 
@@ -115,9 +115,9 @@ def test_a_file_gets_a_few_lines_a_minute(unit):
 @pytest.mark.parametrize(
     ("action", "line"),
     [
-        (lambda state: state.stop("enough"), "Stopped after 3 steps in 3.0s: enough"),
-        (lambda state: state.suspend(), "Suspended after 3 of 10 steps in 3.0s"),
-        (crash, "Failed after 3 of 10 steps in 3.0s: CrashError"),
+        (lambda state: state.stop("enough"), "Stopped at step 3 after 3.0s: enough"),
+        (lambda state: state.suspend(), "Suspended at step 3 after 3.0s"),
+        (crash, "Failed at step 3 after 3.0s: CrashError"),
     ],
 )
 def test_the_last_line_says_why(terminal, unit, action, line):
@@ -133,7 +133,7 @@ def test_one_bar_serves_run_after_run_also_without_a_length(terminal, unit, entr
     bar = TQDMProgressBar(file=terminal)
     for _ in range(2):
         entry_point(unit, Unsized(BATCHES), callbacks=[bar])
-        assert terminal.lasting_lines()[-1] == "Finished after 10 steps in 10s"
+        assert terminal.lasting_lines()[-1] == "Finished at step 10 after 10s"
     assert any("4 steps" in frame for frame in terminal.frames())
 
 
@@ -155,3 +155,17 @@ def test_a_notebook_gets_one_output_that_is_replaced(monkeypatch, unit):
     fit(unit, BATCHES, max_epochs=1, callbacks=[TQDMProgressBar()])
     ((line, bar, last),) = [output["text/plain"].splitlines() for output in outputs]
     assert (line, "100%" in bar, last[:8]) == ("Epoch 1/1 train  step 10  loss 0.2500", True, "Finished")
+
+
+def test_a_print_takes_the_place_of_the_live_line(terminal, unit, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal)
+    fit(unit, BATCHES, max_epochs=1, callbacks=[TQDMProgressBar(file=terminal), at_step(3, lambda _: print("a", "b"))])
+    assert terminal.lasting_lines()[0] == "a b"
+    assert sys.stdout is terminal
+
+
+def test_a_long_line_is_wrapped_between_its_values(terminal):
+    terminal.columns = 30
+    unit = Recorder(lambda state, data: [state.log(name, 0.5) for name in ("first", "second", "third")])
+    evaluate(unit, [0], callbacks=[TQDMProgressBar(file=terminal)])
+    assert terminal.lasting_lines()[:2] == ["eval   first 0.5000", "  second 0.5000  third 0.5000"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from math import inf
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from trainloop.hooks import override_of
 from trainloop.prefetch import Prefetcher
 from trainloop.state import State
 from trainloop.strategy import make_strategy
@@ -24,6 +25,7 @@ from trainloop.utils.device import copy_data_to_device
 from trainloop.utils.distributed import init_from_env
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _PRECISIONS: dict[object, torch.dtype | None] = {
     **dict.fromkeys([None, "fp32", torch.float32]),
@@ -112,9 +114,6 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
             clip_value=clip_grad_value,
             skip_nonfinite=on_nonfinite == "skip",
         )
-        self._autocast: Callable[[], AbstractContextManager[Any]] = (
-            partial(torch.autocast, self.device.type, self.precision) if self.precision else nullcontext
-        )
         self._total_updates: float | None = None
         self._prefetcher = Prefetcher(self.device) if self.device.type == "cuda" else None
 
@@ -175,19 +174,22 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         """Forward and backward, and the update if this step ends a window."""
         progress, updater = self.train_progress, self.updater
         step = progress.num_steps_completed
-        data = self._on_device(state, data)
+        if self._moves_data:
+            data = self._on_device(state, data)
         last_in_epoch = progress.num_steps_completed_in_epoch + 1 == state.active_state.last_step
         closes_window = last_in_epoch or updater.steps + 1 == self.gradient_accumulation_steps
 
         updater.begin_step(state.batch_weight, closes_window)
         loss, outputs = self._loss(state, data)
         updater.backward(loss)
-        self._prefetch(state)
-        loss = loss.detach()
+        if self._prefetcher:
+            self._prefetch(state)
         if (value := updater.check_loss(loss, step + 1)) is not None:
             state.log("loss", value)
-        grad_norm = self._update(state, step + 1) if closes_window else None
-        self.on_train_step_end(state, data, step, TrainStepResults(loss, grad_norm, outputs))
+        updated = closes_window and self._update(step + 1)
+        if self._has_step_hook:
+            results = TrainStepResults(loss.detach(), updater.grad_norm if updated else None, outputs)
+            self.on_train_step_end(state, data, step, results)
         return loss, outputs
 
     def eval_step(self, state: State, data: T) -> tuple[torch.Tensor, Any]:
@@ -202,8 +204,7 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
     def predict_step(self, state: State, data: T) -> Any:
         """Call the module on the batch."""
         data = self._on_device(state, data)
-        with self._autocast():
-            outputs = self.module(data)
+        outputs = self._autocast(self.module, data) if self.precision else self.module(data)
         self._prefetch(state)
         self.on_predict_step_end(state, data, self.predict_progress.num_steps_completed, outputs)
         return outputs
@@ -229,33 +230,40 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
     def _prepare_training(self, state: State) -> None:
         made = self.updater.completed + self.updater.skipped
         self._total_updates = made + state.schedule.remaining_updates(state.position, self.gradient_accumulation_steps)
+        # Each call that a step can do without is worth about a percent of a small model's time.
+        only_cpu = self.device.type == "cpu" and not torch.accelerator.is_available()
+        self._moves_data = not only_cpu or override_of(self, AutoUnit, "move_data_to_device") is not None
+        self._has_step_hook = override_of(self, AutoUnit, "on_train_step_end") is not None
         self.updater.start(self.optimizer)
 
     def _watch_updates(self, state: State) -> None:
         """The updater knows where the windows end."""
 
     def _loss(self, state: State, data: T) -> tuple[torch.Tensor, Any]:
-        with self._autocast():
-            result = self.compute_loss(state, data)
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.Tensor)):
+        result = self._autocast(self.compute_loss, state, data) if self.precision else self.compute_loss(state, data)
+        if not (isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[0], torch.Tensor)):
             raise TypeError(f"compute_loss must return (loss, outputs), or (loss, None); got {type(result).__name__}.")
         if result[0].numel() != 1:
             raise ValueError(f"compute_loss must return the batch's mean loss; got shape {tuple(result[0].shape)}.")
         return result
 
-    def _update(self, state: State, step: int) -> torch.Tensor | None:
-        update = self.updater.update(self.optimizer, step)
-        if update.applied and self.lr_scheduler is not None and self.step_lr_interval == "step":
+    def _autocast(self, function: Callable[..., R], *arguments: Any) -> R:
+        with torch.autocast(self.device.type, self.precision):
+            return function(*arguments)
+
+    def _update(self, step: int) -> bool:
+        updated = self.updater.update(self.optimizer, step)
+        if updated and self.lr_scheduler is not None and self.step_lr_interval == "step":
             if isinstance(self.lr_scheduler, ReduceLROnPlateau):
-                self.lr_scheduler.step(update.mean_loss)
+                self.lr_scheduler.step(self.updater.mean_loss)
             else:
                 self.lr_scheduler.step()
-        return update.grad_norm
+        return updated
 
     def _finish_epoch(self, state: State) -> None:
         if self.updater.steps:
             self._strategy.synchronise_now()
-            self._update(state, self.train_progress.num_steps_completed)
+            self._update(self.train_progress.num_steps_completed)
 
     def _after_epoch(self, state: State) -> None:
         if self.lr_scheduler is None or self.step_lr_interval != "epoch":

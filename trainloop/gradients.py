@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,29 +22,18 @@ class Gradients:
         self._fused: Any = optimizer if hasattr(optimizer, "scale_recorded_") else None
         self._dense: Optimizer | None = getattr(self._fused, "dense", optimizer)
         self._plain_zero_grad = type(optimizer).zero_grad is Optimizer.zero_grad
-        self._flags: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._values: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        self._values: dict[torch.device, list[torch.Tensor]] = {}
+        # If the last gradients were all plain and on one device: how many there were, and that device.
+        self._plain: tuple[int, torch.device] | None = None
+        self._flags = cache(lambda device: torch.tensor([[0], [1]], dtype=torch.float32, device=device).unbind())
 
     def collect_and_check(self) -> bool:
         """Find the gradients as they are now, and tell whether all that this rank holds is finite."""
-        self._values = {}
-        for parameter in self._parameters():
-            if (grad := parameter.grad) is None:
-                continue
-            if type(grad) is not torch.Tensor:
-                grad = distributed.local_part(grad)
-            elif grad.is_sparse:
-                parameter.grad = grad.coalesce()
-                grad = parameter.grad.values()
-            elif grad.is_complex():
-                grad = torch.view_as_real(grad)
-            self._values.setdefault((grad.device, grad.dtype), []).append(grad)
-
+        grads = [grad for group in self._groups() for each in group["params"] if (grad := each.grad) is not None]
+        self._values = {self._plain[1]: grads} if self._plain and self._plain[0] == len(grads) else self._sort(grads)
         finite = self._fused is None or bool(self._fused.recorded_is_finite())
-        for (device, _), values in self._values.items():
-            if device not in self._flags:
-                self._flags[device] = torch.tensor([[0.0], [1.0]], dtype=torch.float32, device=device).unbind()  # type: ignore[assignment]
-            found, one = self._flags[device]
+        for device, values in self._values.items():
+            found, one = self._flags(device)
             # GradScaler's kernel: one call for all tensors, where isfinite would take several for each.
             torch._amp_foreach_non_finite_check_and_unscale_(values, found, one)
             if found.item():
@@ -53,22 +43,20 @@ class Gradients:
 
     def scale(self, factor: float) -> None:
         """Multiply the collected gradients."""
-        if factor != 1:
-            for values in self._values.values():
-                torch._foreach_mul_(values, factor)
-            if self._fused:
-                self._fused.scale_recorded_(factor)
+        for values in self._values.values():
+            torch._foreach_mul_(values, factor)
+        if self._fused:
+            self._fused.scale_recorded_(factor)
 
     def clip_norm(self, max_norm: float) -> torch.Tensor:
         """Clip the norm of all gradients together, over all ranks, and return the norm before."""
         if self._fused:
             return self._fused.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
-        grads = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
+        grads = [each.grad for group in self._groups() for each in group["params"] if each.grad is not None]
         norm: Any = torch.nn.utils.get_total_norm([grad.values() if grad.is_sparse else grad for grad in grads])
         norm = norm.full_tensor() if distributed.is_dtensor(norm) else norm
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for (device, _), values in self._values.items():
-            torch._foreach_mul_(values, factor.to(device))
+        if (factor := max_norm / (norm.item() + 1e-6)) < 1:
+            self.scale(factor)
         return norm  # type: ignore[no-any-return]
 
     def clip_value(self, limit: float) -> None:
@@ -83,13 +71,28 @@ class Gradients:
     def clear(self) -> None:
         """Drop the gradients."""
         self._values = {}
-        if self._plain_zero_grad:
-            # The same as zero_grad, less a profiler scope that costs a tenth of a small model's step.
-            for parameter in self._parameters():
-                parameter.grad = None
-        else:
+        if not self._plain_zero_grad:
             self._optimizer.zero_grad()
+            return
+        # The same as zero_grad, less a profiler scope that costs a tenth of a small model's step.
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
-    def _parameters(self) -> list[torch.Tensor]:
-        groups = self._dense.param_groups if self._dense else []
-        return [parameter for group in groups for parameter in group["params"]]
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._dense.param_groups if self._dense else []
+
+    def _sort(self, grads: list[torch.Tensor]) -> dict[torch.device, list[torch.Tensor]]:
+        """This rank's real numbers in each gradient, as plain live tensors, by device."""
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        plain = True
+        for grad in grads:
+            values = distributed.local_part(grad) if distributed.is_dtensor(grad) else grad
+            if values.is_sparse:
+                values = values.copy_(values.coalesce()).values()
+            elif values.is_complex():
+                values = torch.view_as_real(values)
+            plain &= values is grad
+            by_device.setdefault(values.device, []).append(values)
+        self._plain = (len(grads), grads[0].device) if plain and len(by_device) == 1 else None
+        return by_device

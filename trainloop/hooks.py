@@ -33,7 +33,7 @@ class PhaseHooks:
         self.after_step = callback_hooks(state, f"on_{phase}_step_end")
 
         name, feed = f"get_next_{phase}_batch", state.phases[phase].feed
-        own_fetch = _override(unit, UNIT_TYPES[phase], name)
+        own_fetch = override_of(unit, UNIT_TYPES[phase], name)
         self.fetch = _timed(
             state, f"{phase} data wait", partial(own_fetch, state, feed) if own_fetch else feed.__next__
         )
@@ -46,13 +46,13 @@ class PhaseHooks:
     def run_unit(self, event: str) -> None:
         """Call the unit's ``on_<phase>_<event>`` alone."""
         name = f"on_{self._phase}_{event}"
-        if hook := _override(self._unit, UNIT_TYPES[self._phase], name):
+        if hook := override_of(self._unit, UNIT_TYPES[self._phase], name):
             _timed(self._state, f"{type(self._unit).__name__}.{name}", hook)(self._state)
 
 
 def callback_hooks(state: State, name: str) -> list[Hook]:
     """The callbacks' overrides of one hook, in order."""
-    overrides = ((callback, _override(callback, Callback, name)) for callback in state.callbacks)
+    overrides = ((callback, override_of(callback, Callback, name)) for callback in state.callbacks)
     return [_timed(state, f"{type(callback).__name__}.{name}", hook) for callback, hook in overrides if hook]
 
 
@@ -75,7 +75,8 @@ def report_exception(state: State, unit: Unit, error: BaseException) -> None:
                 error.add_note(f"An on_exception hook then failed with {second!r}.")
 
 
-def _override(owner: object, base: type, name: str) -> Callable[..., Any] | None:
+def override_of(owner: object, base: type, name: str) -> Callable[..., Any] | None:
+    """The owner's method of this name, or None if it is still that of ``base``."""
     method: Callable[..., Any] = getattr(owner, name)
     return None if getattr(method, "__func__", None) is getattr(base, name) else method
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from math import isfinite
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -17,20 +17,13 @@ from trainloop.utils import distributed
 _SMALLEST_SCALE = 2.0**-24
 
 
-class Update(NamedTuple):
-    """How a window ended."""
-
-    applied: bool
-    mean_loss: float
-    grad_norm: torch.Tensor | None = None
-
-
 class Updater:
     """Accumulates a window's gradients, checks and clips them, and steps the optimizer.
 
     Attributes:
         steps: the steps in the open window.
         completed, skipped: the updates that were made and that were left out.
+        mean_loss, grad_norm: of the last update that was made; the norm only if it was clipped by norm.
     """
 
     def __init__(
@@ -46,6 +39,8 @@ class Updater:
         self._strategy, self._scaler, self._window = strategy, scaler, window
         self._clip_norm, self._clip_value, self._skip_nonfinite = clip_norm, clip_value, skip_nonfinite
         self.steps = self.completed = self.skipped = 0
+        self.mean_loss = 0.0
+        self.grad_norm: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, int]:
         """The counts of updates. A save never falls inside a window."""
@@ -82,7 +77,8 @@ class Updater:
         self.steps += 1
         self._step_weight = weight
         self._weight += weight
-        self._strategy.synchronise_in_backward(closes_window)
+        if self._ranks > 1:
+            self._strategy.synchronise_in_backward(closes_window)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add this step's share to the gradients."""
@@ -109,8 +105,8 @@ class Updater:
         self._bad_step = self._bad_step or step
         return None
 
-    def update(self, optimizer: Optimizer, step: int) -> Update:
-        """Close the window, which ends with this step."""
+    def update(self, optimizer: Optimizer, step: int) -> bool:
+        """Close the window, which ends with this step. Returns whether the optimizer stepped."""
         gradients, first_step = self._gradients, step - self.steps + 1
         self.steps = 0
         totals = (self._weight, self._weighted_loss, bool(self._bad_step), not gradients.collect_and_check())
@@ -126,16 +122,19 @@ class Updater:
             if weight and not overflow and not self._skip_nonfinite:
                 raise FloatingPointError(self._complaint(bool(bad_loss), first_step, step))
             self.skipped += 1
-            return Update(False, float("nan"))
+            return False
 
-        gradients.scale(self._guessed_weight / weight / self._loss_scale)
-        norm = gradients.clip_norm(self._clip_norm) if self._clip_norm else None
+        if (correction := self._guessed_weight / weight / self._loss_scale) != 1:
+            gradients.scale(correction)
+        if self._clip_norm:
+            self.grad_norm = gradients.clip_norm(self._clip_norm)
         if self._clip_value:
             gradients.clip_value(self._clip_value)
         optimizer.step()
         gradients.clear()
         self.completed += 1
-        return Update(True, weighted_loss / weight, norm)
+        self.mean_loss = weighted_loss / weight
+        return True
 
     def _complaint(self, bad_loss: bool, first_step: int, last_step: int) -> str:
         if bad_loss:

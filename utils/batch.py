@@ -12,13 +12,17 @@ import torch
 
 # Enough to tell batches apart, at a cost that does not grow with them.
 _SAMPLED_VALUES = 1024
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def leading_size(batch: Any) -> int | None:
     """The leading size of the first tensor or array in a nested batch, or None if it holds none."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return batch.shape[0] if batch.ndim else None
-    if not isinstance(batch, tuple | list | dict):
+    kind = type(batch)
+    # The usual containers are told by their type first: isinstance is slow to say no to a tensor class.
+    if kind is not tuple and kind is not list and kind is not dict:
+        if isinstance(batch, _ARRAYS):
+            shape = batch.shape
+            return shape[0] if shape else None
         # Jagged containers start with their flat ids, which do not count samples.
         if isinstance(size := getattr(batch, "batch_size", None), int):
             return size
@@ -35,8 +39,9 @@ def fingerprint(batch: Any, previous: int = 0, *, read_devices: bool = True) -> 
     if isinstance(batch, torch.Tensor):
         if batch.is_nested or batch.layout != torch.strided or not (batch.is_cpu or read_devices):
             return previous
-        sample = _thinned(batch.detach().reshape(-1)).cpu()
-        return zlib.crc32((sample.float() if sample.dtype == torch.bfloat16 else sample).numpy().tobytes(), previous)
+        if not batch.is_cpu or batch.dtype is torch.bfloat16:
+            batch = _thinned(batch.reshape(-1))
+        batch = (batch.float() if batch.dtype is torch.bfloat16 else batch).numpy(force=True)
     if isinstance(batch, np.ndarray):
         sample = _thinned(batch.reshape(-1))
         if batch.dtype.kind not in "OT":
@@ -60,9 +65,9 @@ def _thinned(values: Any) -> Any:
 
 
 def _parts(batch: Any) -> Iterable[Any]:
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, (tuple, list)):
         return batch
-    if isinstance(batch, Mapping):
+    if isinstance(batch, (dict, Mapping)):
         return batch.values()
     if dataclasses.is_dataclass(batch):
         return [getattr(batch, field.name) for field in dataclasses.fields(batch)]

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,15 +23,14 @@ def default_device(device_type: str | None = None) -> torch.device:
 
 def copy_data_to_device(data: T, device: torch.device) -> T:
     """A batch with all its tensors on ``device``. Its containers keep their types, and ``data`` is left as it is."""
-    # A copy towards the host must block: nothing else would tell the reader that it has arrived.
-    non_blocking = device.type == "cuda"
 
     def move(part: Any) -> Any:
-        if isinstance(part, torch.Tensor):
-            return part if part.device == device else part.to(device, non_blocking=non_blocking)
-        return part.to(device)
+        if not isinstance(part, torch.Tensor):
+            return part.to(device)
+        # A copy towards the host must block: nothing else would tell the reader that it has arrived.
+        return part if part.device == device else part.to(device, non_blocking=device.type == "cuda")
 
-    return cast(T, _map_movable(data, move))
+    return _map_movable(data, move)  # type: ignore[no-any-return]
 
 
 def record_stream(data: object, stream: torch.cuda.Stream) -> None:

@@ -11,8 +11,18 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from tables_reference import (
-    BACKENDS, MIXED, RULES, Reference, assert_close, assert_identical, build, loss_of, random_lists, random_weights,
-    sparse_batch, weights_of,
+    BACKENDS,
+    MIXED,
+    RULES,
+    Reference,
+    assert_close,
+    assert_identical,
+    build,
+    loss_of,
+    random_lists,
+    random_weights,
+    sparse_batch,
+    weights_of,
 )  # fmt: skip
 from torch import nn
 
@@ -183,7 +193,7 @@ class Model(nn.Module):
 
 
 def train_wrapped(strategy):
-    """Updates of two micro-batches of 5 samples. With two ranks, the second has 2 of the first and none of the other."""
+    """Updates of two micro-batches of 5 samples. A second rank has 2 of the first, and none of the other."""
     model = wrapped = Model()
     if strategy == "ddp":
         wrapped = nn.parallel.DistributedDataParallel(model)

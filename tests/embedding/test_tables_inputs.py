@@ -88,6 +88,12 @@ def test_keyed_jagged_tensors_are_read_as_they_are():
     assert_identical(dict(module(variable)), dict(module(uneven)))
 
 
+def test_a_data_frame_is_a_mapping_too():
+    frame = pytest.importorskip("pandas").DataFrame({**RAGGED, "item": [1, 3, 2]}, index=[7, 5, 6])
+    module, _ = build(tables=TABLES)
+    assert_identical(dict(module(frame)), dict(module({**RAGGED, "item": [1, 3, 2]})))
+
+
 def with_item(value):
     return {"user": tensor([1, 2]), "item": value, "seen": tensor([1, 2])}
 

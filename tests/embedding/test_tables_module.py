@@ -12,8 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from tables_reference import (
-    BACKENDS, MIXED, RULES, assert_close, assert_identical, build, loss_of, needs_cuda, needs_fbgemm, random_lists,
-    random_weights, sparse_batch, weights_of,
+    BACKENDS,
+    MIXED,
+    RULES,
+    assert_close,
+    assert_identical,
+    build,
+    loss_of,
+    needs_cuda,
+    needs_fbgemm,
+    random_lists,
+    random_weights,
+    sparse_batch,
+    weights_of,
 )  # fmt: skip
 from torch import nn
 

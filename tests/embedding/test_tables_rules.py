@@ -7,8 +7,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables_reference import (
-    BACKENDS, MIXED, RULES, Reference, assert_close, assert_identical, build, loss_of, needs_cuda, needs_fbgemm,
-    random_lists, random_weights, sparse_batch, weights_of,
+    BACKENDS,
+    MIXED,
+    RULES,
+    Reference,
+    assert_close,
+    assert_identical,
+    build,
+    loss_of,
+    needs_cuda,
+    needs_fbgemm,
+    random_lists,
+    random_weights,
+    sparse_batch,
+    weights_of,
 )  # fmt: skip
 
 from trainloop.embedding import SGD, Adagrad, Adam, RowwiseAdagrad, SparseBatch, Table
@@ -121,6 +133,12 @@ def test_results_are_identical_for_any_number_of_threads(backend, dtype):
     alone = busy_run(backend, 1, dtype)
     for threads in (1, 2, 3, 7):
         assert_identical(busy_run(backend, threads, dtype), alone)
+
+
+def test_threads_of_our_own_stand_in_where_torch_has_no_openmp(monkeypatch):
+    alone = busy_run("numba", 1, torch.float32)
+    monkeypatch.setattr("trainloop.embedding.native._openmp", lambda: (None, 0))
+    assert_identical(busy_run("numba", 3, torch.float32), alone)
 
 
 @needs_fbgemm

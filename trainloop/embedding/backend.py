@@ -14,7 +14,7 @@ from trainloop.embedding.table import Layout
 
 
 class Spec(NamedTuple):
-    """What a back end is built from. It stores the ``held`` rows of each table, and ids count from the first of them."""
+    """What a back end is built from. It stores the ``held`` rows of each table, and ids count from the first."""
 
     layout: Layout
     held: Sequence[range]
@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """The gradient of the tables: the sum of the records, with each element clamped to ``limit``, but for ``frozen``."""
+    """The gradient of the tables: the sum of the records, each element clamped to ``limit``, but for ``frozen``."""
 
     records: Sequence[Record]
     limit: float
@@ -50,7 +50,7 @@ class Backend(Protocol):
     states: list[list[Tensor]]
 
     def lookup(self, bags: Bags, next_step: Callable[[], Step] | None) -> tuple[list[Tensor], Any]:
-        """The float32 matrices that ``Layout`` describes, and a context. ``next_step`` is given if an update may follow."""
+        """The float32 matrices that ``Layout`` describes, and a context. With ``next_step``, an update may follow."""
 
     def sample_weight_gradient(self, record: Record) -> Tensor:
         """The gradient of the weight of each id."""

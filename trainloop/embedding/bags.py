@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainloop.embedding.memory import empty_beside
 from trainloop.embedding.table import Layout
 
 
@@ -52,6 +53,15 @@ class Bags(NamedTuple):
         return split(self.ids, self.lengths.unbind(), self.weights, self.counts)
 
 
+class Message(NamedTuple):
+    """Bags as they come from another rank: integers may be int32, and ``lengths`` is features by samples."""
+
+    ids: Tensor
+    lengths: Tensor
+    weights: Tensor | None
+    counts: Sequence[int]
+
+
 def split(ids: Tensor, lengths: Sequence[Tensor], weights: Tensor | None, counts: Sequence[int]) -> list[Column]:
     """Cut flat ids and weights into columns of ``counts`` ids each."""
     weights_of = [None] * len(counts) if weights is None else weights.split_with_sizes(counts)
@@ -62,28 +72,36 @@ def flatten(columns: Sequence[Column]) -> Column:
     """Copy columns one after another, each filled up with empty bags to the size of the largest."""
     size = max(column.lengths.shape[0] for column in columns)
     lengths = [part if part.shape[0] == size else F.pad(part, (0, size - len(part))) for _, part, _ in columns]
-    return Column(torch.cat([column.ids for column in columns]), torch.cat(lengths), _all_weights(columns))
+    ids, weights = torch.cat([column.ids for column in columns]), _weights_of(columns)
+    return Column(ids, torch.cat(lengths), torch.cat(weights) if weights else None)
 
 
-def join(batches: Sequence[Bags]) -> Bags:
+def join(batches: Sequence[Bags | Message]) -> Bags:
     """One batch with the samples of all, in order."""
-    if len(batches) == 1:
-        return batches[0]
-    pieces = [column for feature in zip(*(bags.columns() for bags in batches), strict=True) for column in feature]
-    ids, lengths = torch.cat([piece.ids for piece in pieces]), torch.cat([piece.lengths for piece in pieces])
-    counts = [sum(feature) for feature in zip(*(bags.counts for bags in batches), strict=True)]
-    return Bags(ids, offsets_of(lengths), _all_weights(pieces), sum(bags.batch_size for bags in batches), counts)
+
+    def by_feature(flat: Sequence[Tensor]) -> list[Tensor]:
+        pieces = [tensor.split_with_sizes(batch.counts) for tensor, batch in zip(flat, batches, strict=True)]
+        return [piece for feature in zip(*pieces, strict=True) for piece in feature]
+
+    lengths, weights = torch.cat([batch.lengths for batch in batches], dim=1), _weights_of(batches)
+    counts = [sum(feature) for feature in zip(*(batch.counts for batch in batches), strict=True)]
+    ids = empty_beside(lengths, sum(counts), dtype=torch.int64)
+    torch.cat(by_feature([batch.ids for batch in batches]), out=ids)
+    joined_weights = torch.cat(by_feature(weights)) if weights else None
+    return Bags(ids, offsets_of(lengths.flatten()), joined_weights, lengths.shape[1], counts)
 
 
-def _all_weights(columns: Sequence[Column]) -> Tensor | None:
-    if all(column.weights is None for column in columns):
-        return None
-    return torch.cat([torch.ones_like(ids, dtype=torch.float32) if own is None else own for ids, _, own in columns])
+def _weights_of(parts: Sequence[Column | Bags | Message]) -> list[Tensor]:
+    """The weights of each part, with ones where it has none; or nothing if none has any."""
+    if all(part.weights is None for part in parts):
+        return []
+    return [torch.ones_like(part.ids, dtype=torch.float32) if part.weights is None else part.weights for part in parts]
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """Where each bag starts, and where the last one ends."""
-    offsets = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
+    offsets = empty_beside(lengths, len(lengths) + 1, dtype=torch.int64)
+    offsets[0] = 0
     torch.cumsum(lengths, 0, dtype=torch.int64, out=offsets[1:])
     return offsets
 

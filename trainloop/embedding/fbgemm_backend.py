@@ -193,10 +193,9 @@ def _build_module(spec: Spec, tables: Sequence[int], table_of_slot: list[int]) -
 def _join(records: Sequence[Record]) -> Record:
     """One record with the samples of all, and with their scales applied."""
     scaled = [[part if scale == 1 else part * scale for part in gradients] for _, gradients, scale, _ in records]
-    gradients = [_cat(parts) for parts in zip(*scaled, strict=True)]
-    return Record(
-        join([record.bags for record in records]), gradients, 1.0, records[0].context if len(records) == 1 else None
-    )
+    if len(records) == 1:
+        return records[0]._replace(gradients=scaled[0], scale=1.0)
+    return Record(join([record.bags for record in records]), [torch.cat(parts) for parts in zip(*scaled, strict=True)])
 
 
 def _cat(tensors: Sequence[Tensor]) -> Tensor:

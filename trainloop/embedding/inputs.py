@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -53,13 +52,13 @@ def as_sparse_batch(batch: Any) -> SparseBatch | None:
     """A ``SparseBatch`` for itself or for TorchRec's ``KeyedJaggedTensor``, and ``None`` for a mapping."""
     if isinstance(batch, SparseBatch):
         return batch
-    if isinstance(batch, dict | Mapping):
-        return None
-    if not hasattr(batch, "stride_per_key"):
+    if not hasattr(batch, "keys"):
         raise TypeError(
             "The input must be a SparseBatch, a KeyedJaggedTensor or a mapping from feature names to ids, not a "
             f"{type(batch).__name__}."
         )
+    if not hasattr(batch, "stride_per_key"):
+        return None
     if batch.inverse_indices_or_none() is not None:
         raise ValueError(
             f"Features {batch.keys()}: inverse_indices are not supported. Leave them out of the KeyedJaggedTensor, and "
@@ -138,7 +137,10 @@ def _from_lists(samples: Sequence[Any], name: str, device: torch.device) -> Colu
             return _from_tensor(_pack(samples, device), name, device)
         if isinstance(samples[0], Tensor | np.ndarray):
             samples = [sample.tolist() if hasattr(sample, "tolist") else sample for sample in samples]
-        return Column(_pack(list(chain.from_iterable(samples)), device), _pack(list(map(len, samples)), device))
+        ids: list[int] = []
+        for sample in samples:
+            ids.extend(sample)
+        return Column(_pack(ids, device), _pack(list(map(len, samples)), device))
     except (struct.error, TypeError) as error:
         raise TypeError(
             f"Feature {name!r}: ids must be 64-bit integers, one for each sample or a list for each ({error})."

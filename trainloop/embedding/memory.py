@@ -46,6 +46,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(lease)
 
 
+def empty_beside(tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """``tensor.new_empty``, through ``empty`` if the tensor is on the CPU."""
+    return empty(shape, dtype or tensor.dtype) if tensor.is_cpu else tensor.new_empty(shape, dtype=dtype)
+
+
 def _take_buffer(size: int) -> np.ndarray[Any, Any]:
     # The newest is the likeliest to be in cache. Each step here is atomic, so threads need no lock.
     with suppress(IndexError):

@@ -85,7 +85,12 @@ class FusedOptimizer(Optimizer):
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._observed_step)(closure)
         hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled():
+        if (
+            hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        ):
             return self._observed_step(closure)
         return self._step(closure)
 
@@ -119,7 +124,7 @@ class FusedOptimizer(Optimizer):
             self.dense.zero_grad(set_to_none)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Scale all gradients so that their joint 2-norm, over all ranks, is at most ``max_norm``. Returns that norm."""
+        """Scale all gradients down to a joint 2-norm of ``max_norm``, over all ranks. Returns the norm they had."""
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be at least 0, not {max_norm}.")
         gradients_by_type: dict[type, list[Tensor]] = {}  # FSDP's sharded gradients do not mix with plain ones.

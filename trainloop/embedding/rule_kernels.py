@@ -14,7 +14,17 @@ from trainloop.embedding.kernel_arguments import SCATTER, STRIPES, stripe_of
 from trainloop.embedding.native import inlined
 from trainloop.embedding.pointers import pointer
 from trainloop.embedding.vectors import (
-    columns, floats_at, load, nth, prefetch, row_at, sqrt, store, total, width, zeros,
+    columns,
+    floats_at,
+    load,
+    nth,
+    prefetch,
+    row_at,
+    sqrt,
+    store,
+    total,
+    width,
+    zeros,
 )  # fmt: skip
 
 

@@ -10,14 +10,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from trainloop.embedding.bags import Bags, Column, divide_means, join, offsets_of
+from trainloop.embedding.bags import Bags, Column, Message, divide_means, join, offsets_of
 from trainloop.embedding.buckets import route
+from trainloop.embedding.exchange import all_to_all, exchange, sum_partials
 from trainloop.embedding.table import Layout, Table
 from trainloop.utils.distributed import rank, world_size
 
@@ -29,6 +31,14 @@ class _Input(IntEnum):
     WEIGHTED = 1
     LEARNED_WEIGHTS = 2
     BAD = 3
+
+
+class _Header(NamedTuple):
+    """What a rank sends ahead of its ids. ``counts`` has, for each feature, how many are for the receiver."""
+
+    kind: _Input
+    batch_size: int
+    counts: list[int]
 
 
 class Sharding:
@@ -68,7 +78,7 @@ class Sharding:
 
     def distributed(self, local: Tensor, shape: Sequence[int]) -> Tensor:
         """This rank's rows as a ``DTensor`` of the whole shape."""
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # Slow to import.
+        from torch.distributed.tensor import DTensor, Shard  # Slow to import.
 
         self._check_group()
         mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), local.device.type)
@@ -91,56 +101,51 @@ class Sharding:
         flat = Column(bags.ids.to(self._id_type), bags.offsets.diff().to(self._id_type), bags.weights)
         routed, permutation = route(flat, size, self.size, self._blocks, bool(layout.unpooled))
         sent = routed.lengths.view(self.size, len(self._blocks), size).sum(2)
-        kinds, batch_sizes, *received = self._announce(_kind_of(bags), size, sent).T.tolist()
+        headers = self._announce(_kind_of(bags), size, sent)
+        kinds, batch_sizes = [header.kind for header in headers], [header.batch_size for header in headers]
         if _Input.BAD in kinds:
-            raise RuntimeError(
-                f"Rank {kinds.index(_Input.BAD)} gave the embedding tables bad input. Its own error says why."
-            )
+            raise RuntimeError(f"Rank {kinds.index(_Input.BAD)} gave the tables bad input. Its own error says why.")
 
-        partial = look_up_locally(
-            self._deliver(routed, _Input(max(kinds)), sent.sum(1).tolist(), batch_sizes, received)
-        )
-        pooled = partial[0][:0].new_empty(size, 0)
-        if layout.pooled:
-            pooled = divide_means(layout, _SumPartials.apply(partial[0], batch_sizes, self.rank), bags)
-        matrices = [pooled]
-        for number, vectors in zip(layout.unpooled, partial[1:], strict=True):
-            by_owner = _Exchange.apply(vectors, received[number], sent[:, number].tolist())
-            start = sum(bags.counts[:number])
-            matrices.append(
-                by_owner.index_select(0, _ranks_of(permutation[start : start + bags.counts[number]], sent, number))
+        pooled, *unpooled = look_up_locally(self._deliver(routed, sent.sum(1).tolist(), headers))
+        pooled = sum_partials(pooled, batch_sizes, self.rank) if layout.pooled else pooled.new_empty(size, 0)
+        matrices = [divide_means(layout, pooled, bags)]
+        for number, vectors in zip(layout.unpooled, unpooled, strict=True):
+            counts = [header.counts[number] for header in headers]
+            before, after, own = vectors.split(
+                [sum(counts[: self.rank]), sum(counts[self.rank + 1 :]), counts[self.rank]]
             )
+            by_owner = exchange(torch.cat([before, own, after]), counts, sent[:, number].tolist())
+            places = permutation.narrow(0, sum(bags.counts[:number]), bags.counts[number])
+            matrices.append(by_owner.index_select(0, _within_feature(places, sent, number)))
         return matrices
 
-    def _announce(self, kind: _Input, batch_size: int, counts: Tensor) -> Tensor:
-        """Tell each rank what to expect. Row ``r`` of the result is rank ``r``'s kind, batch size and id counts."""
+    def _announce(self, kind: _Input, batch_size: int, counts: Tensor) -> list[_Header]:
+        """Send each rank its header, and return the one from each."""
         self._check_group()
-        header = torch.cat([counts.new_tensor([kind, batch_size]).expand(self.size, 2), counts], dim=1)
-        return _all_to_all(header, [1] * self.size, [1] * self.size)
+        headers = torch.cat([counts.new_tensor([kind, batch_size]).expand(self.size, 2), counts], dim=1)
+        received = all_to_all(headers, [1] * self.size, [1] * self.size).tolist()
+        return [_Header(_Input(kind), batch_size, counts) for kind, batch_size, *counts in received]
 
-    def _deliver(
-        self, routed: Column, kind: _Input, sent: list[int], batch_sizes: list[int], received: list[list[int]]
-    ) -> Bags:
-        """Exchange the ids, and return the bags of all ranks' samples that fall on this rank's rows."""
-        features, counts_from = len(self._blocks), list(zip(*received, strict=True))
-        ids_from = [sum(counts) for counts in counts_from]
+    def _deliver(self, routed: Column, ids_to: list[int], headers: list[_Header]) -> Bags:
+        """Exchange lengths and ids, and return the bags of all ranks' samples that fall on this rank's rows."""
+        features, ids_from = len(self._blocks), [sum(header.counts) for header in headers]
         lengths_to = routed.lengths.view(self.size, len(routed.lengths) // self.size)
-        message = torch.cat([part for pair in zip(lengths_to, routed.ids.split(sent), strict=True) for part in pair])
-        sizes = [features * size + ids for size, ids in zip(batch_sizes, ids_from, strict=True)]
-        messages = _all_to_all(message, [lengths_to.shape[1] + ids for ids in sent], sizes).split(sizes)
+        outgoing = torch.cat([part for pair in zip(lengths_to, routed.ids.split(ids_to), strict=True) for part in pair])
+        sizes = [features * header.batch_size + ids for header, ids in zip(headers, ids_from, strict=True)]
+        incoming = all_to_all(outgoing, [lengths_to.shape[1] + ids for ids in ids_to], sizes).split(sizes)
 
         weights_from: Sequence[Tensor | None] = [None] * self.size
-        if kind != _Input.PLAIN:
+        if (kind := max(header.kind for header in headers)) != _Input.PLAIN:
             weights = torch.ones_like(routed.ids, dtype=torch.float32) if routed.weights is None else routed.weights
             if kind == _Input.LEARNED_WEIGHTS and not weights.requires_grad:
                 weights.requires_grad_()  # The gradients of other ranks' weights are made here too, and must go back.
-            weights_from = _Exchange.apply(weights, sent, ids_from).split(ids_from)
-        return join(
-            [
-                Bags(part[features * size :].long(), offsets_of(part[: features * size]), own, size, counts)
-                for part, own, size, counts in zip(messages, weights_from, batch_sizes, counts_from, strict=True)
-            ]
-        )
+            weights_from = exchange(weights, ids_to, ids_from).split(ids_from)
+        messages = [
+            Message(part[features * size :], part[: features * size].view(features, size), own, counts)
+            for part, own, (_, size, counts) in zip(incoming, weights_from, headers, strict=True)
+        ]
+        messages.append(messages.pop(self.rank))  # The order that sum_partials wants.
+        return join(messages)
 
     def _check_group(self) -> None:
         if (rank(), world_size()) != (self.rank, self.size):
@@ -156,40 +161,8 @@ def _kind_of(bags: Bags) -> _Input:
     return _Input.LEARNED_WEIGHTS if bags.weights.requires_grad else _Input.WEIGHTED
 
 
-def _ranks_of(places: Tensor, counts: Tensor, feature: int) -> Tensor:
+def _within_feature(places: Tensor, counts: Tensor, feature: int) -> Tensor:
     """Turn places among all ids, in order of bucket and feature, into places among the ids of one feature."""
     starts = offsets_of(counts.flatten())[:-1].view_as(counts)[:, feature].contiguous()
     bucket_of = torch.bucketize(places.long(), starts, right=True) - 1
     return places + (offsets_of(counts[:, feature])[:-1] - starts)[bucket_of]
-
-
-def _all_to_all(tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    """Send ``sent[r]`` rows to each rank ``r``, and return the ``received[r]`` rows from each."""
-    result = tensor.new_empty((sum(received), *tensor.shape[1:]))
-    dist.all_to_all_single(result, tensor.contiguous(), received, sent)
-    return result
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        ctx.sizes = received, sent
-        return _all_to_all(tensor, sent, received)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _all_to_all(gradient, *ctx.sizes), None, None
-
-
-class _SumPartials(torch.autograd.Function):
-    """From this rank's partial sums for the samples of all ranks, to the whole sums for its own samples."""
-
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, batch_sizes: list[int], own: int) -> Tensor:
-        ctx.sizes = [batch_sizes[own]] * len(batch_sizes), batch_sizes
-        parts = _all_to_all(partial, batch_sizes, ctx.sizes[0])
-        return parts.view(len(batch_sizes), batch_sizes[own], partial.shape[1]).sum(0)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _all_to_all(gradient.repeat(len(ctx.sizes[0]), 1), *ctx.sizes), None, None

@@ -114,10 +114,10 @@ class Store:
 
     def next_step(self) -> Step:
         """The settings that an update would have now."""
-        group, rule = self.group or vars(self.blueprint.rule), self.blueprint.rule
-        beta1, beta2 = group["betas"] if hasattr(rule, "betas") else (0.0, 0.0)
-        eps, decay = group.get("eps", 0.0), group.get("weight_decay", 0.0) if hasattr(rule, "weight_decay") else 0.0
-        return Step(self.updates + 1, float(group["lr"]), float(eps), float(decay), float(beta1), float(beta2))
+        # Schedulers write into every group, so only the rule's own fields are taken from it.
+        now = {name: self.group.get(name, declared) for name, declared in vars(self.blueprint.rule).items()}
+        numbers = now["lr"], now.get("eps", 0), now.get("weight_decay", 0), *now.get("betas", (0, 0))
+        return Step(self.updates + 1, *map(float, numbers))
 
     def squared_norm(self) -> float:
         """The sum of squares of the gradient over all ranks."""
@@ -146,7 +146,8 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         # Like a parameter, a copy leaves its gradient and its optimizer behind.
         plain = {name: getattr(self, name) for name in ("blueprint", "anchor", "seed", "updates", "frozen")}
-        return {**plain, "tensors": _Borrowed(map(alias, self._tensors()))}
+        self._pickled = _Borrowed(map(alias, self._tensors()))  # Must live until a spawned process has received them.
+        return {**plain, "tensors": self._pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         blueprint = replace(state["blueprint"], device=state["tensors"][0].device)  # map_location may have moved them.

@@ -167,7 +167,7 @@ class EmbeddingTables(nn.Module):
         if (wanted.device, wanted.dtype) != (blueprint.device, blueprint.dtype):
             store.move(wanted.device, wanted.dtype)
         unwrapped = self.anchor is store.anchor
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if unwrapped:
             store.anchor = self.anchor
         return self

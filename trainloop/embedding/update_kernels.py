@@ -15,6 +15,7 @@ A row's gradients are added in the order of the input, whichever thread has it. 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,7 +23,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainloop.embedding.kernel_arguments import (
-    BATCH, FEATURE, SCATTER, STRIPES, TABLE, UPDATE, one_id_each, open_feature, rows_ahead, stripe_of,
+    BATCH,
+    FEATURE,
+    SCATTER,
+    STRIPES,
+    TABLE,
+    UPDATE,
+    one_id_each,
+    open_feature,
+    rows_ahead,
+    stripe_of,
 )  # fmt: skip
 from trainloop.embedding.memory import CACHE_LINE
 from trainloop.embedding.native import Kernel, inlined
@@ -81,8 +91,15 @@ def _count_ids(address: int, table: Any) -> int:
 
 
 @inlined
+def _parts(threads_worth: float) -> int:
+    """Into how many parts to split a table. Each part reads all of its ids, so no more than balance needs."""
+    whole = round(threads_worth)
+    return whole if whole and abs(threads_worth - whole) < 0.06 else math.ceil(2 * threads_worth)
+
+
+@inlined
 def _each_id(address: int, table: Any, visit: Any, scratch: _Scratch, extra: Any) -> int:
-    """Call ``visit`` with each of the table's ids, its bag's gradient and its factor. Returns the sum of the results."""
+    """Call ``visit`` with each of the table's ids, its bag's gradient and its factor, and add up the results."""
     call, count = record(address, _UPDATE, 0), 0
     for number in range(call.batch_count):
         batch_address = address + _UPDATE_SIZE + number * call.batch_bytes
@@ -107,7 +124,7 @@ def _each_id(address: int, table: Any, visit: Any, scratch: _Scratch, extra: Any
 
 
 @inlined
-def _list_entry(scratch: _Scratch, stripes: Any, count: int, row: int, gradient: int, _: int, factor: Any) -> int:
+def _list_entry(scratch: _Scratch, stripes: Any, count: int, row: int, gradient: int, _: int, factor: Any) -> Any:
     """Pass 1, for one id. The entry is always written, but only counts if its row is in the range ``stripes``."""
     scratch.rows[count], scratch.gradients[count], scratch.factors[count] = row, gradient, factor
     first, end = stripes
@@ -223,9 +240,8 @@ def row_kernel(apply: Callable[..., None], dim: int, dtype: str) -> Kernel:
                 return
             table, part = record(call.tables, _TABLE, task // most_parts), task % most_parts
             weights, ids = row_at(table.weights, dim, dtype), _count_ids(address, table)
-            # Each part reads all of the table's ids, so only a table with much of the work is split.
             small = table.rows <= ids // 2 and table.rows * dim * 4 <= _SMALL_TABLE_BYTES
-            parts = min((2 * threads * ids + all_ids - 1) // all_ids, 1 if small else most_parts)
+            parts = min(_parts(threads * ids / all_ids), 1 if small else most_parts)
             if part >= parts:
                 continue
             scratch = _carve(call.scratch + thread * call.scratch_size, ids)

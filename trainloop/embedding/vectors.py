@@ -94,12 +94,11 @@ def load(_: Any, row: Any, column: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         slot = cgutils.alloca_once(builder, ir.VectorType(row.element, row.lanes))
-        _access(
-            builder,
-            row,
-            *args,
-            lambda at, _: builder.store(_resize(builder, builder.load(at, align=1), row.lanes), slot),
-        )
+
+        def read(at: Any, _: int) -> None:
+            builder.store(_resize(builder, builder.load(at, align=1), row.lanes), slot)
+
+        _access(builder, row, args[0], args[1], read)
         stored, floats = builder.load(slot), ir.VectorType(_F32, row.lanes)
         if row.dtype == "bfloat16":
             bits = builder.zext(stored, ir.VectorType(_I32, row.lanes))

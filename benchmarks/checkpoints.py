@@ -75,7 +75,7 @@ def save_and_load(gigabytes: float) -> Iterator[Row]:
             unit.tables.load_state_dict(state["tables"])
             unit.optimizer.load_state_dict(state["optimizer"])
 
-        took = race({"save": save, "torch.save": torch_save}, rounds=3)
+        took = race({"save": save, "torch.save": torch_save}, rounds=7)
         took |= race({"load": load, "torch.load": torch_load}, rounds=3)
     for action, rises in peaks.items():
         note = f"{max(rises) / 1e7 / gigabytes:.1f}% more memory than the tables"

@@ -30,13 +30,14 @@ def columns_against_loader(samples: int, batch_size: int) -> Iterator[Row]:
         "3 tensors": {"label": label, "counts": counts, "ids": ids},
         "28 columns": {"label": label, "counts": counts, **apart},
     }
-    for form, columns in forms.items():
+    # The DataLoader takes over half a minute for one epoch of the largest.
+    for form, columns in list(forms.items())[: 1 if samples > 100_000 else 2]:
         took = race(
             {
                 "ours": epoch_of(trainloop.Batches(columns, batch_size, shuffle=True)),
                 "theirs": epoch_of(DataLoader(TensorDataset(*columns.values()), batch_size, shuffle=True)),
             },
-            rounds=3 if samples * len(columns) < 10**7 else 1,
+            rounds=3,
             warm_up=0,
         )
         case = f"Batches, an epoch of {samples:,} rows in {form}, batch {batch_size}"

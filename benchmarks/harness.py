@@ -24,8 +24,12 @@ class Row:
     note: str = ""
 
     def __str__(self) -> str:
-        figures = f"{self.ours:,.4g} {self.unit} | {self.peer} | {self.theirs:,.4g} {self.unit}"
+        figures = f"{_figure(self.ours)} {self.unit} | {self.peer} | {_figure(self.theirs)} {self.unit}"
         return f"| {self.case} | {figures} | {self.theirs / self.ours:.2f}x | {self.note} |"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def race(contenders: dict[str, Callable[[int], object]], *, rounds: int = 7, warm_up: int = 1) -> dict[str, float]:

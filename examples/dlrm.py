@@ -1,7 +1,8 @@
 """Trains a DLRM on Criteo's click logs, or on generated clicks. Run it with python or with torchrun.
 
-A file may be Criteo's own headerless TSV, a CSV with a header (either may be gzipped), or Parquet. Its 40 columns
-are, in this order: the label, 13 counts and 26 categories. It is held in memory, at 160 bytes a row.
+A file may be Criteo's own headerless TSV, a CSV with a header (either may be gzipped), or Parquet. Its columns are
+the label, 13 counts and 26 categories: in this order, or named label, I1 to I13 and C1 to C26.
+It is held in memory, at 160 bytes a row.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 import torch
@@ -28,54 +30,63 @@ COLUMNS = ["label", *COUNTS, *CATEGORIES]
 
 
 def read_blocks(path):
-    """The file's rows as Arrow batches."""
+    """The file's rows as Arrow batches, under the file's own column names."""
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
-        return pyarrow.parquet.ParquetFile(path).iter_batches()
-    is_csv = suffix == ".csv"
-    blocks = pyarrow.csv.open_csv(
-        path,
-        # One thread, since only then does Arrow's message about a ragged row give its number.
-        pyarrow.csv.ReadOptions(column_names=COLUMNS, use_threads=False, block_size=16 << 20),
-        pyarrow.csv.ParseOptions(delimiter="," if is_csv else "\t"),
-        # All as text: a hash such as 12e45678 is no number.
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(COLUMNS, pa.string()), strings_can_be_null=True),
+        yield from pyarrow.parquet.ParquetFile(path).iter_batches()
+        return
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter="," if suffix == ".csv" else "\t",
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
     )
-    return without_header(blocks)
+    # One thread, since only then does Arrow's message about a ragged row give its number.
+    first_row = pyarrow.csv.open_csv(path, pyarrow.csv.ReadOptions(use_threads=False), parsing).schema.names
+    has_header = not any(cell.strip().isdigit() for cell in first_row)
+    names = first_row if has_header else COLUMNS
+    yield from pyarrow.csv.open_csv(
+        path,
+        pyarrow.csv.ReadOptions(column_names=None if has_header else names, use_threads=False, block_size=16 << 20),
+        parsing,
+        # All as text: a hash such as 12e45678 is no number.
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), strings_can_be_null=True),
+    )
 
 
-def without_header(blocks):
-    for number, block in enumerate(blocks):
-        is_header = number == 0 and len(block) and (block[0][0].as_py() or "")[:1].isalpha()
-        yield block.slice(1) if is_header else block
+def criteo_columns(block):
+    """The 40 columns as trimmed text: by name if the file has Criteo's names, and otherwise in its order."""
+    names = [name.strip().lower() for name in block.schema.names]
+    if all(name.lower() in names for name in COLUMNS):
+        block = block.select([names.index(name.lower()) for name in COLUMNS])
+    if block.num_columns != len(COLUMNS):
+        raise ValueError(f"it has {block.num_columns} columns, and they are not named label, I1 to I13 and C1 to C26")
+    texts = [pc.utf8_trim_whitespace(column.cast(pa.string())) for column in block.columns]
+    block = pa.record_batch([pc.if_else(pc.equal(text, ""), None, text) for text in texts], COLUMNS)
+    # Rows of empty cells are what spreadsheets make of blank lines.
+    return block.filter(pa.array(np.any([column.is_valid() for column in block.columns], axis=0), pa.bool_()))
 
 
 def numbers(column):
-    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def hashed(column, rows):
     """Row 0 stands for a missing value. CRC-32 is the same in every process, which Python's hash is not."""
-    encoded = column.cast(pa.string()).dictionary_encode()
-    ids = [1 + zlib.crc32(text.encode()) % (rows - 1) if text else 0 for text in encoded.dictionary.to_pylist()]
+    encoded = column.dictionary_encode()
+    ids = [1 + zlib.crc32(text.encode()) % (rows - 1) for text in encoded.dictionary.to_pylist()]
     return pa.array(ids, pa.int32()).take(encoded.indices).fill_null(0).to_numpy()
 
 
 def encode(block, rows):
-    if block.num_columns != len(COLUMNS):
-        raise ValueError(f"it has {block.num_columns} columns")
-    # Rows of empty cells are what spreadsheets make of blank lines.
-    block = block.filter(pa.array(np.any([column.is_valid() for column in block.columns], axis=0), pa.bool_()))
-    label, counts = numbers(block[0]), np.stack([numbers(block[1 + index]) for index in range(len(COUNTS))], axis=1)
+    label, counts = numbers(block["label"]), np.stack([numbers(block[name]) for name in COUNTS], axis=1)
     if not np.isin(label, (0, 1)).all():
         raise ValueError(f"a label is {label[~np.isin(label, (0, 1))][0]}, not 0 or 1")
-    ids = {name: hashed(block[COLUMNS.index(name)], rows) for name in CATEGORIES}
+    ids = {name: hashed(block[name], rows) for name in CATEGORIES}
     return {"label": np.float32(label), "counts": np.float32(np.log1p(np.nan_to_num(counts).clip(0))), **ids}
 
 
 def load_clicks(path, rows):
     try:
-        parts = [encode(block, rows) for block in read_blocks(path)]
+        parts = [encode(criteo_columns(block), rows) for block in read_blocks(path)]
         if sum(len(part["label"]) for part in parts) < 10:
             raise ValueError("it has fewer than 10 rows")
     except (OSError, ValueError, pa.ArrowException) as error:

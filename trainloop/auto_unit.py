@@ -75,7 +75,7 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         *,
         module: torch.nn.Module,
         device: torch.device | str | None = None,
-        strategy: Literal["auto", "ddp", "fsdp"] = "auto",
+        strategy: Literal["auto", "ddp", "fsdp"] | None = "auto",
         precision: str | torch.dtype | None = None,
         gradient_accumulation_steps: int = 1,
         clip_grad_norm: float | None = None,
@@ -85,6 +85,7 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         on_nonfinite: Literal["raise", "skip"] = "raise",
     ) -> None:
         super().__init__()
+        strategy = strategy or "auto"
         check_choice("strategy", strategy, ("auto", "ddp", "fsdp"))
         check_choice("precision", precision, _PRECISIONS)
         check_choice("step_lr_interval", step_lr_interval, ("epoch", "step"))

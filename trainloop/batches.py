@@ -87,10 +87,11 @@ class Batches:
         order = np.random.default_rng([self.seed, epoch]).permutation(self.num_rows) if self.shuffle else None
         for position in range(first, len(self)):
             start = position * self.batch_size
-            share, extra = divmod(min(self.batch_size, self.num_rows - start), ranks)
-            start += rank * share + min(rank, extra)
-            stop = start + share + (rank < extra)
+            stop = min(start + self.batch_size, self.num_rows)
             rows = np.arange(start, stop) if order is None else order[start:stop]
+            if ranks > 1:
+                share, extra = divmod(len(rows), ranks)
+                rows = rows[rank * share + min(rank, extra) :][: share + (rank < extra)]
             batch = {name: column.take(rows) for name, column in self._columns.items()}
             self._position = position + 1
             yield batch
@@ -102,14 +103,14 @@ class _Array:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
-        self._as_tensor = array.dtype.kind in "biufc"
+        self._contiguous, self._as_tensor = array.flags.c_contiguous, array.dtype.kind in "biufc"
 
     def __len__(self) -> int:
         return len(self._array)
 
     def take(self, rows: Rows) -> Any:
         # `take` would copy the whole of a strided column first.
-        taken = self._array.take(rows, axis=0) if self._array.flags.c_contiguous else self._array[rows]
+        taken = self._array.take(rows, 0) if self._contiguous else self._array[rows]
         return torch.from_numpy(taken) if self._as_tensor else taken
 
 

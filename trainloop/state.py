@@ -95,6 +95,7 @@ class State:
 
     Attributes:
         train_state, eval_state, predict_state: the phases of this run; None for those it does not have.
+        active_state: the one that is running.
         history: one flat dict for each finished pass.
         granted: the requests that the loop has taken up, which are the same on every rank.
         stop_reason: why the run ended, from the last ``on_*_end`` hooks on.
@@ -137,6 +138,10 @@ class State:
     def active_phase(self) -> ActivePhase:
         """The kind of pass that is running."""
         return self.active_state.phase
+
+    def active_phase_state(self) -> PhaseState:
+        """``active_state``, under TorchTNT's name."""
+        return self.active_state
 
     @property
     def should_stop(self) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import torch
@@ -31,8 +32,8 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 
-# Small enough to stay in the processor's cache between the checksum and the copy.
-CHUNK_BYTES = 4 << 20
+# The most that is ever copied on the way, and small enough to stay in the processor's cache.
+CHUNK_BYTES = 8 << 20
 
 
 def write(file: BinaryIO, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> dict[str, int]:
@@ -50,10 +51,12 @@ def write(file: BinaryIO, tensors: dict[str, torch.Tensor], metadata: dict[str, 
     start = len(text).to_bytes(8, "little") + text
     file.write(start)
     crc = zlib.crc32(start)
-    for key in keys:
-        for chunk in _chunks(tensors[key]):
-            crc = zlib.crc32(chunk, crc)
+    with ThreadPoolExecutor(1) as helper:
+        for chunk in (chunk for key in keys for chunk in _chunks(tensors[key])):
+            # Both release the GIL, so the checksum costs no time where a second core is free.
+            next_crc = helper.submit(zlib.crc32, chunk, crc)
             file.write(chunk)
+            crc = next_crc.result()
     return {"size": len(start) + size, "crc32": crc}
 
 

@@ -1,6 +1,7 @@
 """The cost of a step: the loop, AutoUnit, each callback and state.log, beside the peers."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -176,10 +177,34 @@ def small_models(width: int, size: int, steps: int, window: int = 1, clip: float
         yield Row(case, took["ours"], peer, took[peer], "µs")
 
 
+def time_left() -> Row:
+    """The worst estimate from the first evaluation on, with eval steps five times as slow as train steps."""
+    seen = []
+
+    class Sleeps(Steps):
+        def train_step(self, state, data):
+            time.sleep(0.01 if state.active_phase == "train" else 0.05)
+
+        eval_step = train_step
+
+    def note(state, unit):
+        if state.position.eval_steps:
+            seen.append((time.perf_counter(), state.eta_seconds))
+
+    watcher = callbacks.Lambda(on_train_step_end=note, on_eval_step_end=note)
+    trainloop.fit(Sleeps(), range(40), range(10), max_epochs=5, callbacks=[watcher])
+    pairs = [(estimate, seen[-1][0] - then) for then, estimate in seen[:-1]]
+    estimate, truth = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
+    return Row(
+        "Time left, the worst estimate", estimate, "the truth", truth, "s", f"{abs(estimate / truth - 1):.1%} off"
+    )
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         for steps in (20_000, 200_000):
             yield from empty_steps(steps, folder)
+    yield time_left()
     yield from small_models(64, 32, 2000)
     yield from small_models(64, 32, 1000, window=4, clip=1.0)
     yield from small_models(640, 320, 300)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,4 +46,6 @@ def suspend_on_signals(state: State) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
     received += [number for number in _SIGNALS if number.name == state.granted.suspend]
     if received:
-        raise SystemExit(128 + received[0])
+        # Ctrl-C must not close an interactive session.
+        interactive = received[0] == signal.SIGINT and hasattr(sys, "ps1")
+        raise KeyboardInterrupt("The run was saved.") if interactive else SystemExit(128 + received[0])

@@ -10,23 +10,16 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from trainloop.callbacks._log_file import open_log
-from trainloop.callbacks.logger import PLACE_KEYS, Logger, Row
-from trainloop.utils import files
+from trainloop.callbacks.logger import PLACE_KEYS, FileLogger, Row
 from trainloop.utils.text import spreadsheet_text
 
 
-class CSVLogger(Logger):
+class CSVLogger(FileLogger):
     """Writes a ``Logger``'s rows to a CSV file, with a column for each name. A name that comes late adds a column.
 
     Args:
         path: a file's path or fsspec URL. An earlier run's file is kept as ``name.1.csv``; a resumed run carries on.
     """
-
-    def __init__(
-        self, path: files.PathLike, *, every_n_steps: int = 50, storage_options: dict[str, Any] | None = None
-    ) -> None:
-        super().__init__(every_n_steps=every_n_steps)
-        self._filesystem, self._path = files.resolve(path, storage_options)
 
     def open(self, *, new_run: bool, mark: int | None) -> None:
         self._log = open_log(self._filesystem, self._path, new_run=new_run)

@@ -9,7 +9,7 @@ from typing import Any
 from trainloop.callbacks._whole_run import WholeRunCallback
 from trainloop.state import State
 from trainloop.unit import TTrainUnit, Unit
-from trainloop.utils import distributed
+from trainloop.utils import distributed, files
 from trainloop.utils.checks import check_count
 
 Row = dict[str, Any]
@@ -119,6 +119,16 @@ class Logger(WholeRunCallback, ABC):
             self._write_passes(state)
         finally:
             self.close()
+
+
+class FileLogger(Logger):
+    """A logger with a path or an fsspec URL."""
+
+    def __init__(
+        self, path: files.PathLike, *, every_n_steps: int = 50, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(every_n_steps=every_n_steps)
+        self._filesystem, self._path = files.resolve(path, storage_options)
 
 
 def _learning_rates(unit: Unit) -> dict[str, float]:

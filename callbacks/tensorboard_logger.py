@@ -8,14 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainloop.callbacks._log_file import LogFile, unused_path
-from trainloop.callbacks.logger import PLACE_KEYS, Logger, Row
+from trainloop.callbacks.logger import PLACE_KEYS, FileLogger, Row
 from trainloop.utils import files
 from trainloop.utils.checks import require
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".trainloop"
 
 
-class TensorBoardLogger(Logger):
+class TensorBoardLogger(FileLogger):
     """Writes a ``Logger``'s rows as scalars, against the train step. Needs the ``tensorboard`` extra.
 
     An epoch's results go under ``train_epoch/``, apart from the values of single steps under ``train/``.
@@ -27,15 +27,14 @@ class TensorBoardLogger(Logger):
     def __init__(
         self, path: files.PathLike, *, every_n_steps: int = 50, storage_options: dict[str, Any] | None = None
     ) -> None:
-        super().__init__(every_n_steps=every_n_steps)
+        super().__init__(path, every_n_steps=every_n_steps, storage_options=storage_options)
         self._events = require("tensorboard.compat.proto.event_pb2", extra="tensorboard")
         self._records = require("tensorboard.summary.writer.record_writer", extra="tensorboard")
-        self._filesystem, self._folder = files.resolve(path, storage_options)
 
     def open(self, *, new_run: bool, mark: tuple[str, int] | None) -> None:
         filesystem = self._filesystem
-        filesystem.makedirs(self._folder, exist_ok=True)
-        inside = filesystem.ls(self._folder, detail=False) if filesystem.exists(self._folder) else []
+        filesystem.makedirs(self._path, exist_ok=True)
+        inside = filesystem.ls(self._path, detail=False) if filesystem.exists(self._path) else []
         names = sorted(
             name for name in map(posixpath.basename, inside) if name.startswith(_PREFIX) and name.endswith(_SUFFIX)
         )
@@ -78,4 +77,4 @@ class TensorBoardLogger(Logger):
                 log.close()
 
     def _inside(self, name: str) -> str:
-        return posixpath.join(self._folder, name)
+        return posixpath.join(self._path, name)

@@ -21,6 +21,7 @@ class Regression(TrainUnit):
         state.log("loss", loss)
 
 
+torch.manual_seed(0)
 x = torch.randn(50_000, 8)
 batches = Batches({"x": x, "y": x.sin().sum(1, keepdim=True)}, batch_size=64, shuffle=True)
 result = fit(Regression(), batches, max_epochs=5, callbacks=[TQDMProgressBar()])

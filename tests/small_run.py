@@ -106,6 +106,21 @@ def run(make_loader, callbacks=(), *, number=0, unit_options=None, **limits):
     return weights, result.history
 
 
+def held_by(state, unit):
+    """The numbers that a run holds, as plain data."""
+    optimizer = unit.optimizer.state_dict()
+    return {
+        "step": unit.train_progress.num_steps_completed,
+        "weights": {key: value.tolist() for key, value in unit.module.state_dict().items()},
+        "table state": optimizer["tables"][0]["state"]["user"]["sum"].tolist(),
+        "dense state": [each["exp_avg"].tolist() for each in optimizer["dense"]["state"].values()],
+        "rates": unit.lr_scheduler.get_last_lr(),
+        "error": unit.error.compute().item(),
+        "history": list(state.history),
+        "generators": [random.getstate()[1][-1], torch.get_rng_state().sum().item()],
+    }
+
+
 def main(folder, epochs, *signals):
     """Each of `signals` is `NAME:step`: send it inside that step, on the last rank, unless this is a restart."""
     epochs, last_rank = int(epochs), os.environ.get("RANK", "0") == str(int(os.environ.get("WORLD_SIZE", 1)) - 1)

@@ -242,7 +242,7 @@ def test_the_step_hooks_get_the_results():
     unit = Hooked(clip_grad_norm=1)
     fit(unit, [3 * ONE], [2 * ONE], max_epochs=1)
     predict(unit, [5 * ONE])
-    assert seen == [(0, 0, 3), (0, -2), (0, -5)]
+    assert seen == [(0, 0, 3), (1, -2), (0, -5)]
 
 
 def test_nested_batches_move_and_keep_their_types():

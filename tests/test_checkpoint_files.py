@@ -315,17 +315,14 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
         train_scored(tmp_path, [1, 2, 3])
 
 
-def test_the_stored_checkpoint_of_version_1_resumes(tmp_path):
-    """It was saved after step 7 of this run. Never make it anew: add another for a new version."""
-    stored = Path(__file__).parent / "data" / "version-1"
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
-    steps = []
-    first = Lambda(on_train_step_start=lambda state, unit: steps.append(unit.train_progress.num_steps_completed))
-    weights, history = run(LOADERS["loader"], [Checkpointer(tmp_path), first], number=1)
-    expected = json.loads((stored / "unbroken.json").read_text())
-    assert steps[0] == 7
-    torch.testing.assert_close(weights, expected["weights"], rtol=1e-4, atol=1e-5)
-    assert history == [pytest.approx(row, rel=1e-4) for row in expected["history"]]
+def test_the_stored_checkpoint_of_version_1_opens_whole_and_resumes(tmp_path):
+    """It was saved after step 7 of this run, and `held.json` is what the run held then. Never make either anew."""
+    shutil.copytree(Path(__file__).parent / "data" / "version-1", tmp_path, dirs_exist_ok=True)
+    held = []
+    look = Lambda(on_train_start=lambda state, unit: held.append(small_run.held_by(state, unit)))
+    _, history = run(LOADERS["batches"], [Checkpointer(tmp_path), look], number=1)
+    assert held == [json.loads((tmp_path / "held.json").read_text())]
+    assert [row["step"] for row in history if row["phase"] == "train"] == [5, 10, 15]
 
 
 @pytest.fixture

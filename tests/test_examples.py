@@ -17,7 +17,11 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 def output_of(folder, *command):
     done = subprocess.run(
-        [sys.executable, *command], cwd=folder, env=os.environ | LOOPBACK, capture_output=True, text=True
+        [sys.executable, *command],
+        cwd=folder,
+        env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

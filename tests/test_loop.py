@@ -65,6 +65,12 @@ def test_stop_closes_the_epoch_and_starts_no_evaluation():
     assert (unit.train_progress.num_epochs_completed, len(unit.trained), result.stop_reason) == (2, 6, "stopped")
 
 
+def test_no_step_runs_after_a_stop_at_the_start_of_an_epoch():
+    unit = Recorder()
+    fit(unit, range(4), callbacks=[at_step(4, lambda state: state.stop(), "on_train_epoch_start")])
+    assert len(unit.trained) == 4
+
+
 @pytest.mark.parametrize("kind", ["batches", "loader", "generator"])
 def test_a_suspended_run_goes_on_in_the_same_process(kind):
     def run(suspend):

@@ -1,4 +1,5 @@
 import random
+import warnings
 from functools import cache
 
 import pytest
@@ -230,3 +231,18 @@ def test_the_plan_and_the_time_left_carry_on(tmp_path):
     crash_and_resume(tmp_path, LOADERS["batches"], at_step(8, crash), extra=[look])
     assert (seen[1][0], seen[1][1], seen[0][2]) == (13, seen[0][1], None)
     assert seen[1][2] > 0
+
+
+def test_changed_data_is_an_error_inside_an_epoch_and_a_warning_between_epochs(tmp_path):
+    def go(folder, shift, *callbacks, max_epochs=2):
+        batches = Batches({"x": torch.arange(4) + shift}, 1)
+        return fit(Recorder(), batches, max_epochs=max_epochs, callbacks=[Checkpointer(tmp_path / folder), *callbacks])
+
+    go("open", 0, at_step(2, lambda state: state.suspend()))
+    with pytest.raises(CheckpointError, match="fingerprint"):
+        go("open", 1)
+    go("closed", 0)
+    with warnings.catch_warnings(action="error"):
+        go("closed", 1)
+    with pytest.warns(UserWarning, match="train_dataloader has changed"):
+        assert go("closed", 1, max_epochs=3).history[-1]["step"] == 12

@@ -134,7 +134,7 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         """Called at the end of each train step. ``step`` counts the steps before it."""
 
     def on_eval_step_end(self, state: State, data: T, step: int, loss: torch.Tensor, outputs: Any) -> None:
-        """Called at the end of each eval step, the place to update metrics."""
+        """Called at the end of each eval step, the place to update metrics. In ``fit``, ``step`` counts train steps."""
 
     def on_predict_step_end(self, state: State, data: T, step: int, outputs: Any) -> None:
         """Called at the end of each predict step."""
@@ -199,7 +199,8 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         loss, outputs = self._loss(state, data)
         self._prefetch(state)
         state.log("loss", loss)
-        self.on_eval_step_end(state, data, self.eval_progress.num_steps_completed, loss, outputs)
+        progress = self.train_progress if state.train_state else self.eval_progress
+        self.on_eval_step_end(state, data, progress.num_steps_completed, loss, outputs)
         return loss, outputs
 
     def predict_step(self, state: State, data: T) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainloop.utils import distributed
+from trainloop.utils.batch import fingerprint
 from trainloop.utils.checks import check_count
 from trainloop.utils.id_lists import IdLists
 
@@ -66,21 +68,22 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         """The place of the next batch. It is the same on every rank, and holds for any number of ranks."""
-        return {"epoch": self._epoch, "position": self._position, "settings": self._settings()}
+        return {"epoch": self._epoch, "position": self._position, "settings": dict(self._settings)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass go on from a saved place."""
-        saved, settings = state_dict["settings"], self._settings()
+        saved, settings = state_dict["settings"], self._settings
         changes = [f"{name} was {saved[name]} and is {now}" for name, now in settings.items() if saved[name] != now]
-        if changes and state_dict["position"]:
-            raise ValueError(
-                f"Batches cannot go on in the middle of an epoch, since {', '.join(changes)}. "
-                "Use the earlier settings until that epoch is over."
-            )
+        if changes:
+            raise ValueError(f"These are not the Batches that were saved: {', '.join(changes)}. Make them as before.")
         self.set_epoch(state_dict["epoch"], state_dict["position"])
 
+    @cached_property
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("num_rows", "batch_size", "shuffle", "seed", "drop_last")}
+        sample = np.linspace(0, self.num_rows - 1, min(self.num_rows, 64)).astype(np.int64)
+        data = fingerprint({name: column.take(sample) for name, column in self._columns.items()})
+        settings = {name: getattr(self, name) for name in ("num_rows", "batch_size", "shuffle", "seed", "drop_last")}
+        return settings | {"the data's fingerprint": data}
 
     def _serve(self, epoch: int, first: int) -> Iterator[dict[str, Any]]:
         rank, ranks = distributed.rank(), distributed.world_size()

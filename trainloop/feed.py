@@ -167,6 +167,8 @@ class Feed:
                 on_difference(f"{self.name} {obstacle}")
                 self.open(target.epoch, target.batches)
                 return
+            if target.passes and obstacle and saved["world_size"] == distributed.world_size():
+                warnings.warn(f"The next epoch is not that of the saved run: {self.name} has changed.", stacklevel=2)
             if target.passes and not obstacle:
                 if problem := self._go_to(target):
                     on_difference(f"{self.name} {problem}")

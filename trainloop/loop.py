@@ -108,7 +108,7 @@ class Loop:
         progress.increment_epoch()
         phase.feed.close(steps)
         replan(state)
-        if training and steps == 0 and phase.max_steps_per_epoch != 0:
+        if training and phase.complete and steps == 0 and phase.max_steps_per_epoch != 0:
             where = " on some rank" if self.several_ranks else ""
             raise ValueError(
                 f"train_dataloader gave no batch{where}. Check that it has data and is not a used-up generator, and "
@@ -130,6 +130,8 @@ class Loop:
         ranks = lockstep.for_pass(phase, unit.tracked_modules().values()) if self.several_ranks else None
         limit, next_evaluation = plan
         first = True
+        if self._agree().stop:
+            return False
 
         while progress.num_steps_completed_in_epoch < limit:
             for hook in before_fetch:

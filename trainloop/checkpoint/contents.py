@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 from trainloop.checkpoint.errors import CheckpointError, on_all_ranks
@@ -14,6 +15,8 @@ from trainloop.state import ActivePhase, State
 from trainloop.unit import Unit
 from trainloop.utils import rng
 from trainloop.utils.eta import Costs
+from trainloop.utils.progress import Progress
+from trainloop.utils.schedule import Position
 
 _DIFFERENCES_SHOWN = 8
 
@@ -44,9 +47,11 @@ def load_run(reader: Reader, state: State, unit: Unit, on_different_data: Callab
         required = {name for name, member in members.items() if _decides_training(name, member.kind)}
         left_over = [f"{name} is only in the checkpoint" for name in _left_over(reader, members)]
         _check_fit(reader, members, required, left_over)
+    progress = Progress(**saved["unit"]["train_progress"]["state"])
+    finished = saved["run"]["stop"] or state.schedule.stop_reason(Position(*astuple(progress)))
     with on_all_ranks():
         for phase, each in state.phases.items():
-            if phase in saved["feeds"]:
+            if phase in saved["feeds"] and not finished:
                 each.feed.load_state_dict(reader.read(saved["feeds"][phase]), on_different_data)
     for name, callback in _stateful_callbacks(state).items():
         if name in saved["callbacks"]:

@@ -17,7 +17,7 @@ from embedding_workloads import (
     assert_same,
     milliseconds,
     output_gradient,
-)  # fmt: skip
+)
 from harness import Row, print_table, threads
 
 from trainloop.embedding import Adagrad, Adam, RowwiseAdagrad
@@ -129,7 +129,15 @@ def other_rules(wanted):
         ours = Ours(shape, rule, **options)
         peer = make_peer(ours.weights())
         for count in (2, 1):
-            own, theirs = compare(shape, ours, peer, count, steps=2, rounds=3, tolerance=tolerance * (count == 2))
+            own, theirs = compare(
+                shape,
+                ours,
+                peer,
+                count,
+                steps=2 if name == "unpooled" else 5,
+                rounds=3,
+                tolerance=tolerance * (count == 2),
+            )
             peer_name = "SparseAdam" if name == "Adam" else "FBGEMM"
             yield Row(f"Tables: {name}, {shape.name}, {count} thread(s)", own, peer_name, theirs)
         del ours, peer

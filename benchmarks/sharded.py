@@ -1,9 +1,10 @@
 """A step on tables split between two ranks, against TorchRec's row-wise sharding, and the memory of each rank.
 
-Run it as `PYTHONPATH=tests python benchmarks/sharded.py`. The ranks have one thread each, and gloo on 127.0.0.1.
+Run it as `python benchmarks/sharded.py`. The ranks have one thread each, and gloo on 127.0.0.1.
 """
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,6 @@ import torch
 import torch.distributed as dist
 from embedding_workloads import CRITEO, LR, Ours, Shape, milliseconds, output_gradient
 from harness import Row, print_table
-from ranks import run_ranks
 
 from trainloop.embedding import RowwiseAdagrad
 
@@ -90,6 +90,9 @@ def on_each_rank(shape):
 
 
 def rows() -> Iterator[Row]:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from ranks import run_ranks
+
     for shape in SHAPES:
         own, theirs, held = map(max, zip(*run_ranks(on_each_rank, 2, shape), strict=True))
         whole = sum(rows * (dim + 1) * 4 for rows, dim in zip(shape.rows, shape.dims, strict=True))

@@ -23,7 +23,7 @@ from tables_reference import (
     random_weights,
     sparse_batch,
     weights_of,
-)  # fmt: skip
+)
 from torch import nn
 
 from trainloop.embedding import SGD, EmbeddingTables, FusedOptimizer, RowwiseAdagrad, Table

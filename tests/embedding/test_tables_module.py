@@ -25,7 +25,7 @@ from tables_reference import (
     random_weights,
     sparse_batch,
     weights_of,
-)  # fmt: skip
+)
 from torch import nn
 
 from trainloop.embedding import SGD, Adagrad, EmbeddingTables, FusedOptimizer, RowwiseAdagrad, Table
@@ -263,6 +263,8 @@ for name, result in zip(("model", "tables"), expected):
 def test_an_exported_model_serves_any_batch_size_without_trainloop(tmp_path):
     model, example, other = Ranker(), tensor_batch(5, 0), tensor_batch(8, 1)
     torch.save([other, model(other), dict(model.tables(other))], tmp_path / "example.pt")
+    with pytest.raises(RuntimeError, match="to_torch"):
+        torch.export.export(model, (example,))
     model.tables = model.tables.to_torch()
     sizes = torch.utils._pytree.tree_map(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
     for name, module in (("model", model), ("tables", model.tables)):

@@ -258,7 +258,7 @@ def test_one_table_frozen_beside_another(backend, pooling):
 
 
 @on_each_backend
-@pytest.mark.parametrize("way", ["autocast", "checkpoint", "closure", "in place", "zero without memory"])
+@pytest.mark.parametrize("way", ["autocast", "checkpoint", "closure", "in place", "sparse", "zero without memory"])
 def test_other_ways_to_reach_backward(backend, way):
     model, optimizer = model_and_optimizer(backend)
     if way == "autocast":
@@ -268,6 +268,8 @@ def test_other_ways_to_reach_backward(backend, way):
         checkpoint(lambda: model.tables(ROW_1).concatenated.sin(), use_reentrant=False).sum().backward()
     elif way == "in place":
         model.tables(ROW_1).concatenated.add_(1).relu_().sum().backward()
+    elif way == "sparse":
+        nn.functional.embedding(torch.tensor([0]), model.tables(ROW_1).concatenated, sparse=True).sum().backward()
     elif way == "zero without memory":
         (model.tables(ROW_1).concatenated.sgn().sum() + model()).backward()
     optimizer.step(lambda: model().backward() if way == "closure" else None)

@@ -21,7 +21,7 @@ from tables_reference import (
     random_weights,
     sparse_batch,
     weights_of,
-)  # fmt: skip
+)
 
 from trainloop.embedding import SGD, Adagrad, Adam, RowwiseAdagrad, SparseBatch, Table
 
@@ -70,6 +70,8 @@ def train_beside_reference(backend, device, rule, tables, chance):
             if chance.random() < 0.2:
                 norm = torch.nn.utils.clip_grad_norm_(reference.weights.values(), 2.0)
                 assert_close(optimizer.clip_grad_norm_(2.0), norm, tolerance=1e-4)
+        with torch.no_grad():  # This must not count as an update.
+            module(lists)
         optimizer.step()
         reference.step()
         assert_close(weights_of(module), reference.weights, tolerance=2e-4)
@@ -204,16 +206,19 @@ def test_rounding_leaves_exact_and_non_finite_values_alone(dtype):
     torch.testing.assert_close(module.weight("item"), values, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_table_of_more_than_2_to_the_31_elements(monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "rows", "dim"),
+    [("numba", 2**31 + 5, 1), *(pytest.param("fbgemm", 2**bits + 5, 32, marks=needs_fbgemm) for bits in (25, 26))],
+)
+def test_tables_of_more_than_4_gib_or_2_to_the_31_elements(monkeypatch, backend, rows, dim):
     # Rows that are never written take no memory, so only the first values need to be skipped.
     monkeypatch.setattr("trainloop.embedding.store.initialise", lambda *_: None)
-    rows = 2**31 + 5
-    module, optimizer = build(tables=[Table("item", rows, 1)], rule=RowwiseAdagrad(0.5))
+    module, optimizer = build(backend, RowwiseAdagrad(0.5), [Table("item", rows, dim)])
     batch = SparseBatch(["item"], torch.tensor([rows - 1, 4, rows - 1]), torch.tensor([1, 2]))
     module(batch).concatenated.sum().backward()
     optimizer.step()
-    assert module(batch).concatenated.tolist() == [[-0.5], [-1.0]]
-    assert module.weight("item")[-2:].tolist() == [[0], [-0.5]]
+    assert module(batch).concatenated.tolist() == [[-0.5] * dim, [-1.0] * dim]
+    assert module.weight("item")[-2:].tolist() == [[0] * dim, [-0.5] * dim]
     assert optimizer.state_dict()["tables"][0]["state"]["item"]["sum"][[4, -1]].tolist() == [1, 4]
 
 
@@ -228,7 +233,13 @@ def test_concatenated_has_the_pooled_features_in_declared_order(backend):
 @needs_fbgemm
 @pytest.mark.parametrize(
     "options",
-    [{"rule": Adam(0.1)}, {"tables": [Table("item", 4, 3)]}, {"dtype": torch.float16}, {"dtype": torch.bfloat16}],
+    [
+        {"rule": Adam(0.1)},
+        {"tables": [Table("item", 4, 3)]},
+        {"tables": [Table("item", 2**31, 4)]},
+        {"dtype": torch.float16},
+        {"dtype": torch.bfloat16},
+    ],
 )
 def test_fbgemm_refuses_what_it_would_get_wrong_on_the_cpu(options):
     with pytest.raises(ValueError, match="backend='numba'"):

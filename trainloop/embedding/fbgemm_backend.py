@@ -99,8 +99,7 @@ class _Group:
         self.tables = tables
         self.features = [number for table in tables for number in layout.features_of[table]]
         self.pooled = layout.tables[tables[0]].pooling is not None
-        # On the CPU, FBGEMM drops weight decay for a table with a single feature. Each gets a second that stays empty.
-        self._padded = spec.device.type == "cpu" and bool(getattr(spec.rule, "weight_decay", 0))
+        self._padded = _needs_second_feature(spec, tables)
         self._decays = self._padded or spec.device.type != "cpu"
         self._slots: list[int | None] = []
         table_of_slot = []
@@ -165,6 +164,18 @@ class _Group:
             self._module.iter_cpu.fill_(step.number - 1)
 
 
+def _needs_second_feature(spec: Spec, tables: Sequence[int]) -> bool:
+    """Whether each table must get a feature that stays empty, to keep it off FBGEMM's fastest CPU kernel.
+
+    That kernel serves row-wise Adagrad for tables with one feature. It drops weight decay, and its addresses wrap
+    around after 4 GiB of a table, so that it updates the wrong rows.
+    """
+    if spec.device.type != "cpu" or not isinstance(spec.rule, RowwiseAdagrad):
+        return False
+    largest = max(len(spec.held[table]) * spec.layout.tables[table].dim for table in tables)
+    return spec.rule.weight_decay > 0 or largest * spec.dtype.itemsize > 2**32
+
+
 def _build_module(spec: Spec, tables: Sequence[int], table_of_slot: list[int]) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
@@ -216,6 +227,7 @@ def _refuse_unsupported(spec: Spec) -> None:
             on_cpu and spec.dtype == torch.float16,
             "has no stochastic rounding on the CPU, so float16 would lose updates",
         ),
+        (on_cpu and max(map(len, spec.held)) >= 2**31, "is not known to handle 2**31 rows of one table on the CPU"),
         (on_cpu and isinstance(spec.rule, Adam), "has no Adam on the CPU"),
     ):
         if refused:

@@ -1,4 +1,4 @@
-"""The blocks of memory through which the numba back end talks to its kernels. Most integers are addresses."""
+"""The blocks of memory through which the numba back end talks to its kernels, and what those have in common."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from trainloop.embedding.native import Fields, inlined
 from trainloop.embedding.pointers import pointer, record
 
+# A field that is named after a tensor or a list holds its address.
 TABLE = Fields(
     number=int, rows=int, first_row=int, first_feature=int, last_feature=int,
     weights=int, first_state=int, second_state=int,
@@ -30,6 +31,8 @@ UPDATE = Fields(
 # Each row belongs to one of this many stripes. Threads that share a table take a run of stripes each.
 STRIPES = 64
 SCATTER = 0x9E3779B97F4A7C15 - (1 << 64)  # 2**64 over the golden ratio: its multiples spread most evenly.
+
+BAGS_AHEAD = 24  # How far ahead to prefetch an output or its gradient, whose stride the processor does not follow.
 
 _BATCH, _BATCH_SIZE, _MATRIX = BATCH.dtype, BATCH.dtype.itemsize, MATRIX.dtype
 

@@ -8,19 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from trainloop.embedding.kernel_arguments import BATCH, FEATURE, LOOKUP, one_id_each, open_feature, rows_ahead
+from trainloop.embedding.kernel_arguments import (
+    BAGS_AHEAD,
+    BATCH,
+    FEATURE,
+    LOOKUP,
+    one_id_each,
+    open_feature,
+    rows_ahead,
+)
 from trainloop.embedding.native import Kernel, inlined
 from trainloop.embedding.pointers import pointer, record
 from trainloop.embedding.tasks import join_team, next_task
 from trainloop.embedding.vectors import columns, floats_at, load, nth, prefetch, row_at, store, total, zeros
 
 _LOOKUP, _LOOKUP_SIZE, _BATCH, _FEATURE = LOOKUP.dtype, LOOKUP.dtype.itemsize, BATCH.dtype, FEATURE.dtype
-_BAGS_AHEAD = 24
 
 
 @inlined
 def pool(table: Any, ids: Any, weights: int, span: Any, factor: Any, vector: Any, _: int) -> None:
-    """Write the weighted sum of one bag's rows to ``vector``."""
+    """Write the weighted sum of one bag's rows to ``vector``.
+
+    ``span`` is the place of the bag's first id, its length, how far ahead to prefetch, and the last place there is.
+    """
     start, length, ahead, last = span
     for column in columns(table):
         pooled = zeros(table)
@@ -60,20 +70,20 @@ def bag_kernel(visit: Callable[..., None], dim: int, dtype: str) -> Kernel:
             table, pooled, mean = row_at(feature.weights, dim, dtype), feature.pooled, feature.mean
             offsets, bags, vectors, stride = open_feature(address + _LOOKUP_SIZE, feature)
             first, end, last_id = bags * piece // pieces, bags * (piece + 1) // pieces, offsets[batch.size] - 1
-            stop = offsets[first] if pooled else offsets[0] + first
-            for position in range(stop, min(stop + distance, last_id)):
+            first_id = offsets[first] if pooled else offsets[0] + first
+            for position in range(first_id, min(first_id + distance, last_id)):
                 prefetch(nth(table, ids[position]), 0)
             if one_id_each(feature, offsets, first, end):
                 for bag in range(first, end):
-                    start = stop + bag - first
-                    prefetch(floats_at(vectors + (bag + _BAGS_AHEAD) * stride, table), 0)
+                    start = first_id + bag - first
+                    prefetch(floats_at(vectors + (bag + BAGS_AHEAD) * stride, table), 0)
                     vector = floats_at(vectors + bag * stride, table)
                     visit(table, ids, weights, (start, 1, distance, last_id), np.float32(1), vector, result)
                 continue
             for bag in range(first, end):
                 start, length = offsets[bag], offsets[bag + 1] - offsets[bag]
                 factor = np.float32(1) / np.float32(max(length, 1)) if mean else np.float32(1)
-                prefetch(floats_at(vectors + (bag + _BAGS_AHEAD // 4) * stride, table), 0)
+                prefetch(floats_at(vectors + (bag + BAGS_AHEAD // 4) * stride, table), 0)
                 vector = floats_at(vectors + bag * stride, table)
                 visit(table, ids, weights, (start, length, distance, last_id), factor, vector, result)
 

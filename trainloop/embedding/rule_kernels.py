@@ -25,7 +25,7 @@ from trainloop.embedding.vectors import (
     total,
     width,
     zeros,
-)  # fmt: skip
+)
 
 
 class Settings(NamedTuple):

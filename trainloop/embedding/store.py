@@ -196,6 +196,8 @@ def _in_rows(gradient: Tensor) -> Tensor:
     """The gradient as kernels can read it, which it nearly always is already."""
     if gradient.requires_grad:
         gradient = gradient.detach()
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
     if not gradient.data_ptr():  # Some operators give zeros that have no memory.
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return gradient if gradient.stride(1) == 1 else gradient.contiguous()

@@ -66,6 +66,10 @@ class EmbeddingTables(nn.Module):
         A mapping's values are 1-D tensors or arrays (one id a sample), 2-D ones, lists of id lists, ``IdLists``, or
         dicts of ``values`` and ``lengths``. Keys that are not features of these tables are ignored.
         """
+        if torch.compiler.is_exporting() or torch._C._is_tracing():
+            raise RuntimeError(
+                "Embedding tables cannot be exported or traced as they are. Put to_torch() in their place."
+            )
         if torch.compiler.is_compiling():
             embeddings: Embeddings = torch.compiler.disable(self._look_up)(batch)
             return embeddings

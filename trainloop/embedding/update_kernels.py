@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainloop.embedding.kernel_arguments import (
+    BAGS_AHEAD,
     BATCH,
     FEATURE,
     SCATTER,
@@ -33,7 +34,7 @@ from trainloop.embedding.kernel_arguments import (
     open_feature,
     rows_ahead,
     stripe_of,
-)  # fmt: skip
+)
 from trainloop.embedding.memory import CACHE_LINE
 from trainloop.embedding.native import Kernel, inlined
 from trainloop.embedding.pointers import pick, pointer, record
@@ -45,7 +46,6 @@ _UPDATE, _UPDATE_SIZE = UPDATE.dtype, UPDATE.dtype.itemsize
 _BATCH, _FEATURE, _TABLE = BATCH.dtype, FEATURE.dtype, TABLE.dtype
 _SLOTS_PER_ID = 2
 _SMALL_TABLE_BYTES = 1 << 18
-_BAGS_AHEAD = 24
 
 
 class _Scratch(NamedTuple):
@@ -62,7 +62,8 @@ class _Scratch(NamedTuple):
 
 def scratch_size(ids: int, dim: int) -> int:
     """The bytes that a thread needs for a table with this many ids. At most half of the ids lead a repeat."""
-    size = (ids + CACHE_LINE) * (32 + max(2 * _SLOTS_PER_ID * 4, dim * 4 // 2))
+    arrays, hash_table, sums = 32, 2 * _SLOTS_PER_ID * 4, dim * 4 // 2
+    size = (ids + CACHE_LINE) * (arrays + max(hash_table, sums))
     return size + -size % CACHE_LINE
 
 
@@ -133,9 +134,10 @@ def _list_entry(scratch: _Scratch, stripes: Any, count: int, row: int, gradient:
 
 @inlined
 def _add_to_row(scratch: _Scratch, sums: Any, _: int, row: int, gradient: int, stride: int, factor: Any) -> int:
+    """Add one id's gradient to its row of a small table, and mark that row in ``repeats``."""
     scratch.repeats[row] = 1
     for column in columns(sums):
-        prefetch(floats_at(gradient + _BAGS_AHEAD * stride, sums), column)
+        prefetch(floats_at(gradient + BAGS_AHEAD * stride, sums), column)
         added = load(floats_at(gradient, sums), column) * factor
         store(nth(sums, row), column, load(nth(sums, row), column) + added, 0)
     return 0

@@ -8,6 +8,7 @@ float32 vector, and vectors take ``+ - * /`` with each other and with numbers.
 from __future__ import annotations
 
 import operator
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -234,12 +235,10 @@ def _filled(like: Any, number: float) -> Any:
 
 
 def _noise(builder: Any, key: Any, column: Any, lanes: int) -> Any:
-    """32 bits for each lane, hashed from the key and the lane's column. The high ones are the best mixed."""
-    bits = _broadcast(builder, builder.trunc(builder.add(key, column), _I32), lanes)
-    bits = builder.add(bits, bits.type(list(range(lanes))))
-    for multiplier in (0x7FEB352D, 0x2C1B3C6D):
-        bits = builder.mul(builder.xor(bits, builder.lshr(bits, _filled(bits, 15))), _filled(bits, multiplier))
-    return bits
+    """Random high bits for each lane: a random key times an odd number that is the column's own."""
+    bits = _broadcast(builder, builder.trunc(builder.mul(key, builder.or_(column, _I64(1))), _I32), lanes)
+    draw = random.Random(0).getrandbits
+    return builder.mul(bits, bits.type([draw(31) | 1 for _ in range(lanes)]))
 
 
 def _drop_bits(builder: Any, value: Any, noise: Any, dropped: int) -> Any:

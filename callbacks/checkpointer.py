@@ -20,6 +20,7 @@ from trainloop.checkpoint import (
     Snapshot,
     load_run,
     load_unit,
+    note_end,
     take_snapshot,
 )
 from trainloop.state import State
@@ -75,6 +76,7 @@ class Checkpointer(Monitor):
         self._resume, self._background, self._on_different_data = resume, background, on_different_data
         self._best_scores: list[float] = []
         self._score: float | None = None
+        self._newest: Checkpoint | None = None
         self._writing: Future[None] | None = None
 
     def restore(self, unit: Unit, which: Literal["best", "latest"] = "latest") -> Checkpoint:
@@ -93,7 +95,7 @@ class Checkpointer(Monitor):
         return checkpoint
 
     def on_restore(self, state: State, unit: TTrainUnit) -> None:
-        everyone = [callback for callback in state.callbacks if isinstance(callback, Checkpointer)]
+        everyone = _checkpointers(state)
         if self is not everyone[0]:
             return
         if len({each.folder.path for each in everyone}) < len(everyone):
@@ -145,6 +147,8 @@ class Checkpointer(Monitor):
 
     def on_train_end(self, state: State, unit: TTrainUnit) -> None:
         self._wait()
+        if self._newest and self is _checkpointers(state)[0]:
+            note_end(unit, self._newest)
 
     def _checkpoint_to_resume(self) -> Checkpoint | None:
         checkpoints = self.folder.checkpoints()
@@ -153,10 +157,10 @@ class Checkpointer(Monitor):
                 f"{self.dirpath} holds checkpoints, and resume=False would overwrite them. "
                 "Use another folder, delete this one, or pass resume=True."
             )
-        newest = self.folder.first_whole(each for each in checkpoints if each.label.resumable)
+        self._newest = self.folder.first_whole(each for each in checkpoints if each.label.resumable)
         ranked = self._ranked(self.folder.checkpoints())
         self._best_scores = [each.label.score for each in ranked if each.label.score is not None]
-        return newest
+        return self._newest
 
     def _different_data(self, problem: str) -> None:
         if self._on_different_data == "raise":
@@ -167,7 +171,9 @@ class Checkpointer(Monitor):
         warnings.warn(f"The run goes on with different data: {problem}", stacklevel=2)
 
     def _save(self, state: State, unit: TTrainUnit, *, resumable: bool) -> None:
-        self._wait()
+        # One save at a time, since all of them talk to the other ranks over one group.
+        for each in _checkpointers(state):
+            each._wait()
         position, score, self._score = state.position, self._score, None
         label = Label(position.steps, position.epochs, resumable, self.monitor, self.mode, score)
         snapshot = take_snapshot(state, unit)
@@ -177,7 +183,7 @@ class Checkpointer(Monitor):
             self._write(snapshot, label)
 
     def _write(self, snapshot: Snapshot, label: Label) -> None:
-        self.folder.save(snapshot, label)
+        self._newest = self.folder.save(snapshot, label)
         checkpoints = self.folder.checkpoints()
         keep = [each for each in checkpoints if each.label.resumable][: self._keep_last]
         # Also under the monitors of earlier runs: changing the script must not cost their best.
@@ -205,6 +211,10 @@ def _ranked(checkpoints: list[Checkpoint], monitor: str | None, mode: str) -> li
         if (score := each.label.score) is not None and each.label.monitor == monitor
     }
     return [checkpoint for *_, checkpoint in sorted(scored.values())]
+
+
+def _checkpointers(state: State) -> list[Checkpointer]:
+    return [callback for callback in state.callbacks if isinstance(callback, Checkpointer)]
 
 
 def _announce(state: State, checkpoint: Checkpoint) -> None:

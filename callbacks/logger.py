@@ -32,6 +32,7 @@ class Logger(WholeRunCallback, ABC):
         self.every_n_steps = every_n_steps
         self._state: State | None = None
         self._mark: Any = None
+        self._marker = 0
         self._samples = self._waiting = self._busy = 0.0
 
     def open(self, *, new_run: bool, mark: Any) -> None:
@@ -78,15 +79,17 @@ class Logger(WholeRunCallback, ABC):
             "samples_per_second": self._samples * distributed.world_size() / self._busy,
             "data_wait_share": self._waiting / self._busy,
         }
+        logged, self._marker = state.logged_since(self._marker)
         self._write_passes(state)
-        self.write(
-            dict(zip(PLACE_KEYS, place, strict=True)) | state.logged_since(self._last_row_at) | self._rates | speed
-        )
-        self._begin_row(state)
+        self.write(dict(zip(PLACE_KEYS, place, strict=True)) | logged | self._rates | speed)
+        self._begin_row()
 
     def on_run_start(self, state: State, unit: Unit) -> None:
-        self._begin_row(state)
-        mark, self._mark = self._mark, None
+        self._begin_row()
+        # A finished run will write nothing again, so all that came after its last checkpoint stays.
+        finished = state.should_stop or state.schedule.stop_reason(state.position)
+        mark, self._marker = self._mark if state.resumed and not finished else None, 0
+        state.exit_stack.callback(setattr, self, "_mark", None)
         if distributed.rank() == 0:
             self.open(new_run=bool(state.train_state) and state.position.steps == 0, mark=mark)
             self._state, self._passes_written = state, len(state.history)
@@ -97,8 +100,8 @@ class Logger(WholeRunCallback, ABC):
         if self._state:
             self._write_passes(state)
 
-    def _begin_row(self, state: State) -> None:
-        self._last_row_at, self._rates = state.position.steps, {}
+    def _begin_row(self) -> None:
+        self._rates = {}
         self._samples = self._waiting = 0.0
         self._busy = 1e-9
 

@@ -38,7 +38,7 @@ class TensorBoardLogger(FileLogger):
         names = sorted(
             name for name in map(posixpath.basename, inside) if name.startswith(_PREFIX) and name.endswith(_SUFFIX)
         )
-        if new_run and names:
+        if names and (new_run or (mark and mark[0] not in names)):
             earlier = unused_path(filesystem, self._inside("earlier"))
             filesystem.makedirs(earlier, exist_ok=True)
             for name in names:

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau
-from toys import Slope, Unsized, at_step
+from toys import CrashError, Slope, Unsized, at_step, crash
 
 from trainloop import AutoUnit, Batches, IdLists, evaluate, fit, predict, train
 from trainloop.callbacks import Lambda
@@ -308,3 +309,36 @@ def test_prefetch_on_cuda_loses_no_batch_and_carries_none_over(loader):
     unit = Watching(module=model_and_reference(False)[0])
     fit(unit, batches, batches, max_epochs=2, max_train_steps_per_epoch=3)
     assert seen == ([("train", row, True) for row in range(3)] + [("eval", row, True) for row in range(5)]) * 2
+
+
+@pytest.mark.parametrize("hook", ["on_eval_step_start", "on_train_epoch_end"])
+def test_a_call_after_an_error_makes_up_the_evaluation_and_the_scheduler_step(hook):
+    unit = Slope(lambda unit, optimizer: LambdaLR(optimizer, lambda n: 0.5**n))
+    with pytest.raises(CrashError):
+        fit(unit, [ONE], [ONE], max_epochs=3, callbacks=[at_step(2, crash, hook)])
+    fit(unit, [ONE], [ONE], max_epochs=3)
+    assert (unit.weight, unit.eval_progress.num_epochs_completed) == (-1.75, 3)
+
+
+def test_a_hook_may_replace_the_optimizer():
+    unit = Slope(module=nn.Sequential(nn.Linear(1, 1), nn.LazyBatchNorm1d()))
+    unit.optimizer, unit.lr_scheduler = torch.optim.SGD(unit.module[0].parameters()), None
+    swap = at_step(1, lambda state: setattr(unit, "optimizer", torch.optim.SGD(unit.module.parameters())))
+    train(unit, [torch.rand(3)] * 3, max_epochs=1, callbacks=[swap])
+    assert all(parameter.grad is None for parameter in unit.module.parameters())
+
+
+def test_a_scheduler_that_no_longer_fits_the_run_is_pointed_out():
+    def cosine(unit, optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, unit.total_updates)
+
+    with pytest.warns(UserWarning, match="steps once an epoch"):
+        train(Slope(cosine), [ONE] * 2, max_epochs=1)
+    train(unit := Slope(cosine, step_lr_interval="step"), [ONE] * 2, max_epochs=1)
+    with pytest.warns(UserWarning, match="sized for 2 updates, but the run now has 4"):
+        train(unit, [ONE] * 2, max_epochs=2)
+
+
+def test_a_fitted_unit_can_be_pickled():
+    train(unit := Regression(module=Model(nn.Embedding(6, 4))), [{"id": torch.arange(1), "y": ONE}], max_epochs=1)
+    assert pickle.loads(pickle.dumps(unit)).num_updates_completed == 1

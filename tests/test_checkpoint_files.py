@@ -219,7 +219,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, change, messag
 def test_another_optimizer_is_refused(tmp_path):
     def train(optimizer):
         unit = Recorder()
-        unit.optimizer = optimizer([nn.Parameter(torch.zeros(1))])
+        unit.weight = nn.Parameter(torch.zeros(1))
+        unit.optimizer = optimizer([unit.weight])
         fit(unit, [0], max_epochs=1, callbacks=[Checkpointer(tmp_path)])
 
     train(torch.optim.Adam)
@@ -355,3 +356,29 @@ def test_saving_and_resuming_on_s3(s3):
     assert checkpointer.restore(small_run.Unit(), "best").label.score == min(
         row.get("eval/loss", 9) for row in outcome[1]
     )
+
+
+def test_a_trained_tensor_is_saved_or_refused(tmp_path):
+    def make_unit():
+        unit = Recorder(lambda state, data: unit.alpha.detach().add_(1))
+        unit.alpha = torch.zeros(1, requires_grad=True)
+        unit.optimizer = torch.optim.SGD([unit.alpha])
+        return unit
+
+    for epochs in (1, 2):
+        fit(unit := make_unit(), [0], max_epochs=epochs, callbacks=[Checkpointer(tmp_path)])
+    assert unit.alpha.item() == 2
+    unit.optimizer.add_param_group({"params": nn.Linear(1, 1).parameters()})
+    with pytest.raises(CheckpointError, match="no attribute of the unit holds"):
+        fit(unit, [0], max_epochs=3, callbacks=[Checkpointer(tmp_path / "other")])
+
+
+def test_a_score_stays_with_its_weights_when_a_length_is_too_small(tmp_path):
+    class Modest(list):
+        def __len__(self):
+            return 2
+
+    limits = {"max_epochs": 1, "evaluate_every_n_steps": 2, "evaluate_every_n_epochs": None}
+    with pytest.warns(UserWarning, match="gave 3"):
+        fit(Scored([1]), Modest(range(3)), [0], callbacks=[Checkpointer(tmp_path, monitor="eval/score")], **limits)
+    assert restored_step(tmp_path, "best") == 2

@@ -104,3 +104,11 @@ def test_the_weight_of_a_batch(batch, weight):
 def test_what_is_no_number_is_refused(value, message):
     with pytest.raises(TypeError, match=rf"state.log\('x'.*{message}"):
         fit(Recorder(lambda state, data: state.log("x", value)), [0], max_epochs=1)
+
+
+def test_one_metric_cannot_serve_an_open_epoch_and_its_evaluation():
+    metric = MeanMetric()
+    unit = Recorder(lambda state, data: (metric.update(data), state.log("mean", metric)))
+    assert fit(unit, [1, 3], [5], max_epochs=1).metrics == {"train/mean": 2, "eval/mean": 5}
+    with pytest.raises(ValueError, match="a metric of its own"):
+        fit(unit, [1, 3], [5], max_epochs=2, evaluate_every_n_steps=1)

@@ -178,3 +178,32 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
     finally:
         tracemalloc.stop()
     assert used[1] - used[0] < 20_000
+
+
+def test_a_value_is_in_one_step_row_whichever_callback_comes_first():
+    for order in (1, -1):
+        logger, once = Rows(every_n_steps=1), at_step(2, lambda state: state.log("once", 1))
+        fit(Recorder(), range(4), max_epochs=1, callbacks=[logger, once][::order])
+        assert sum("train/once" in row for row in logger.rows if row["kind"] == "step") == 1
+
+
+def test_a_finished_run_keeps_what_was_logged_after_it(tmp_path):
+    for again in (False, True):
+        unit = counting_unit()
+        fit(unit, range(2), max_epochs=1, callbacks=[Checkpointer(tmp_path / "saves"), *file_loggers(tmp_path, 1)])
+        if not again:
+            evaluate(unit, [7], callbacks=file_loggers(tmp_path, 1))
+    assert [series(frame, "pass", "eval/x") for frame in frames(tmp_path)] == [[(2, 7)]] * 2
+
+
+def test_a_resume_spares_another_runs_log(tmp_path):
+    for name, batches, epochs in [("a", range(2), 1), ("b", range(10, 19), 1), ("a", range(2), 2)]:
+        fit(
+            counting_unit(),
+            batches,
+            max_epochs=epochs,
+            callbacks=[Checkpointer(tmp_path / name), *file_loggers(tmp_path, 1)],
+        )
+    assert len(pd.read_csv(tmp_path / "log.2.csv")) == len(pd.read_json(tmp_path / "log.2.jsonl", lines=True)) == 10
+    assert len(scalars(tmp_path / "events" / "earlier.2")["train/x"]) == 9
+    assert [series(frame, "step", "train/x") for frame in frames(tmp_path)] == [[(3, 0), (4, 1)]] * 2

@@ -329,3 +329,78 @@ def test_logs_are_written_once(tmp_path):
 
 def test_init_from_env_needs_no_launcher():
     assert (init_from_env(device_type="cpu"), rank(), world_size()) == (torch.device("cpu"), 0, 1)
+
+
+class Staged(Slope):
+    """Trains one layer and then the other, and a parameter outside the module throughout."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(module=nn.Sequential(nn.Linear(1, 2).requires_grad_(False), nn.Linear(2, 1)))
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def on_train_epoch_end(self, state):
+        for parameter in self.module.parameters():
+            parameter.requires_grad_(not parameter.requires_grad)
+
+    def compute_loss(self, state, data):
+        return (self.module(data["label"][:, None]) * self.scale - 1).square().mean(), None
+
+    def configure_optimizers_and_lr_scheduler(self, module):
+        return torch.optim.SGD([self.scale, *module.parameters()], lr=0.1), None
+
+
+def train_in_stages():
+    fit(unit := Staged(), Batches(COLUMNS, 7), max_epochs=3)
+    return [parameter.detach() for parameter in unit.optimizer.param_groups[0]["params"]]
+
+
+def test_freezing_and_parameters_outside_the_module_are_followed():
+    torch.testing.assert_close(run_ranks(train_in_stages, 2), [train_in_stages()] * 2)
+
+
+def wide_run(folder, suspend_at):
+    torch.manual_seed(0)
+    unit = Slope(module=nn.Sequential(nn.Linear(1, 50), nn.Tanh(), nn.Linear(50, 50), nn.Tanh(), nn.Linear(50, 1)))
+    savers = [Checkpointer(folder / "a", every_n_steps=1, background=True), Checkpointer(folder / "b", every_n_steps=1)]
+    fit(
+        unit,
+        torch.rand(3, 6, 4)[rank()],
+        max_epochs=1,
+        callbacks=[*savers, at_step(suspend_at, lambda state: state.suspend())],
+    )
+    return [parameter.tolist() for parameter in unit.module.parameters()]
+
+
+def broken_and_unbroken(folder):
+    wide_run(folder / "broken", 3)
+    return wide_run(folder / "broken", None) == wide_run(folder / "unbroken", None)
+
+
+def test_three_ranks_resume_bit_for_bit(tmp_path):
+    assert run_ranks(broken_and_unbroken, 3, tmp_path) == [True] * 3
+
+
+def fetch_in_the_step():
+    unit = Recorder(lambda state, data: next(data))
+    unit.get_next_train_batch = unit.get_next_eval_batch = lambda state, data_iter: data_iter
+    with warnings.catch_warnings(action="ignore"):
+        fit(unit, range(3 - rank()), range(3 - rank()), max_epochs=2)
+    return len(unit.trained), len(unit.evaluated)
+
+
+def test_a_step_that_fetches_by_itself_does_not_hang_uneven_ranks():
+    assert run_ranks(fetch_in_the_step, 2, timeout=30) == [(4, 6), (4, 4)]
+
+
+def forget_the_sampler():
+    loader = DataLoader(range(4), 2)
+    with warnings.catch_warnings(record=True) as warned:
+        fit(Recorder(), loader, max_epochs=2)
+    with pytest.raises(ValueError, match="each sample counts 2 times"):
+        predict(Recorder(), loader)
+    return sum("DistributedSampler" in str(each.message) for each in warned)
+
+
+def test_a_loader_that_is_not_split_is_pointed_out():
+    assert run_ranks(forget_the_sampler, 2) == [1, 0]

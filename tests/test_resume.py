@@ -7,9 +7,9 @@ import torch
 from small_run import BATCH, COLUMNS, LOADERS, ROWS, Samples, Stream, run, stateful
 from torch import nn
 from torch.utils.data import DataLoader
-from toys import CrashError, Recorder, Scored, at_step, crash
+from toys import CrashError, Recorder, Scored, Slope, at_step, crash
 
-from trainloop import Batches, TrainUnit, fit
+from trainloop import Batches, Callback, TrainUnit, fit
 from trainloop.callbacks import Checkpointer, EarlyStopping, Lambda, TimeLimit
 from trainloop.checkpoint import CheckpointError
 
@@ -70,7 +70,7 @@ def test_a_run_of_many_suspensions_equals_an_unbroken_one(tmp_path):
     calls = 0
     while len((outcome := run(LOADERS["loader"], [TimeLimit(0), Checkpointer(tmp_path)], number=calls))[1]) < 11:
         calls += 1
-    assert (outcome, calls) == (unbroken("loader"), 8)
+    assert (outcome, calls) == (unbroken("loader"), 9)
 
 
 @pytest.mark.parametrize("kind", ["batches", "loader", "stateful", "stream"])
@@ -246,3 +246,83 @@ def test_changed_data_is_an_error_inside_an_epoch_and_a_warning_between_epochs(t
         go("closed", 1)
     with pytest.warns(UserWarning, match="train_dataloader has changed"):
         assert go("closed", 1, max_epochs=3).history[-1]["step"] == 12
+
+
+class DrawsEachBatch(list):
+    def __iter__(self):
+        return (torch.randint(ROWS, (BATCH,)).tolist() for _ in range(len(self)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_draws_during_the_epoch_is_refused(tmp_path, workers):
+    def make_loader():
+        return DataLoader(Samples(), batch_sampler=DrawsEachBatch(range(5)), num_workers=workers)
+
+    with pytest.raises(CheckpointError, match="gave other batches"):
+        crash_and_resume(tmp_path, make_loader, at_step(5, crash))
+
+
+def test_a_sampler_of_ones_own_resumes_beside_random_transforms(tmp_path):
+    class DrawsOnce(list):
+        def __iter__(self):
+            return iter(torch.randperm(ROWS).reshape(5, BATCH).tolist())
+
+    def make_loader():
+        return DataLoader(Samples(0.1), batch_sampler=DrawsOnce(range(5)))
+
+    assert crash_and_resume(tmp_path, make_loader, at_step(9, crash)) == run(make_loader)
+
+
+def test_a_dataset_that_a_hook_makes_anew_resumes_between_epochs(tmp_path):
+    resample = [
+        Lambda(on_train_epoch_start=lambda state, unit: setattr(state.train_state.dataloader.dataset, "noise", 1))
+    ]
+
+    def make_loader():
+        return DataLoader(Samples(), BATCH, shuffle=True)
+
+    with pytest.warns(UserWarning, match="has changed"):
+        resumed = crash_and_resume(tmp_path, make_loader, at_step(8, crash), saves={}, extra=resample)
+    assert resumed == run(make_loader, resample)
+
+
+def test_start_hooks_do_not_undo_what_was_restored(tmp_path):
+    class Schedule(Callback):
+        def on_train_start(self, state, unit):
+            self.steps = 0
+            unit.module.head[0].requires_grad_(False)
+            state.log("started", torch.rand(()))
+
+        def on_train_step_end(self, state, unit):
+            self.steps += 1
+            state.log("steps", self.steps)
+            if self.steps == 2:
+                unit.module.head[0].requires_grad_(True)
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    resumed = crash_and_resume(tmp_path, LOADERS["batches"], at_step(8, crash), extra=[Schedule()])
+    assert resumed == run(LOADERS["batches"], [Schedule()])
+
+
+def test_changes_between_two_calls_stay(tmp_path):
+    unit = Slope()
+    for epochs, rate in [(1, 1), (2, 0.25)]:
+        unit.optimizer.param_groups[0]["lr"] = rate
+        fit(unit, [torch.ones(1)], max_epochs=epochs, callbacks=[Checkpointer(tmp_path)])
+    assert unit.weight == -1.25
+
+
+def test_one_batches_object_can_serve_both_phases(tmp_path):
+    def trained(folder, *stops):
+        batches, unit = Batches({"x": range(8)}, 2, shuffle=True), Recorder()
+        callbacks = [Checkpointer(folder), *(at_step(step, lambda state: state.suspend()) for step in stops)]
+        fit(unit, batches, batches, max_epochs=4, evaluate_every_n_epochs=3, callbacks=callbacks)
+        return [batch["x"].tolist() for batch in unit.trained]
+
+    pieces = [batch for _ in range(4) for batch in trained(tmp_path / "a", 5, 7, 14)]
+    assert pieces == trained(tmp_path / "b")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,7 @@ from trainloop.unit import EvalUnit, PredictUnit, TrainUnit
 from trainloop.updater import Updater
 from trainloop.utils.checks import check_amount, check_choice, check_count
 from trainloop.utils.device import copy_data_to_device
-from trainloop.utils.distributed import init_from_env
+from trainloop.utils.distributed import init_from_env, world_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -159,6 +160,8 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
                 "The number of updates cannot be known in advance. Set max_epochs or max_steps, and give the train "
                 "loader a length or set a limit of steps per epoch."
             )
+        if "optimizer" not in vars(self):
+            self.updater.planned = int(self._total_updates)
         return int(self._total_updates)
 
     @property
@@ -180,6 +183,9 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
         last_in_epoch = progress.num_steps_completed_in_epoch + 1 == state.active_state.last_step
         closes_window = last_in_epoch or updater.steps + 1 == self.gradient_accumulation_steps
 
+        if self._several_ranks and not updater.steps:
+            self._strategy.refresh()
+            self.module = self._strategy.module
         updater.begin_step(state.batch_weight, closes_window)
         loss, outputs = self._loss(state, data)
         updater.backward(loss)
@@ -226,20 +232,34 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
                 "configure_optimizers_and_lr_scheduler must return (optimizer, scheduler), or (optimizer, None); "
                 f"got {type(made).__name__}."
             )
+        if isinstance(made[0], torch.optim.LBFGS):
+            raise TypeError("LBFGS computes the loss itself, several times in a step. Write a TrainUnit for it.")
         self.optimizer, self.lr_scheduler = made
         return made
 
     def _prepare_training(self, state: State) -> None:
-        made = self.updater.completed + self.updater.skipped
-        self._total_updates = made + state.schedule.remaining_updates(state.position, self.gradient_accumulation_steps)
+        self._count_updates(state)
         # Each call that a step can do without is worth about a percent of a small model's time.
         only_cpu = self.device.type == "cpu" and not torch.accelerator.is_available()
         self._moves_data = not only_cpu or override_of(self, AutoUnit, "move_data_to_device") is not None
+        self._several_ranks = world_size() > 1
         self._has_step_hook = override_of(self, AutoUnit, "on_train_step_end") is not None
         self.updater.start(self.optimizer)
 
-    def _watch_updates(self, state: State) -> None:
-        """The updater knows where the windows end."""
+    def _begin_training(self, state: State) -> None:
+        planned, total = self.updater.planned, self._count_updates(state)
+        if planned and self.lr_scheduler and (total > planned or self.step_lr_interval == "epoch"):
+            mismatch = (
+                f"the run now has {total}. To train longer, restore the weights and start a new schedule"
+                if total > planned
+                else 'it steps once an epoch. Pass step_lr_interval="step"'
+            )
+            warnings.warn(f"The scheduler was sized for {planned} updates, but {mismatch}.", stacklevel=2)
+
+    def _count_updates(self, state: State) -> float:
+        made = self.updater.completed + self.updater.skipped
+        self._total_updates = made + state.schedule.remaining_updates(state.position, self.gradient_accumulation_steps)
+        return self._total_updates
 
     def _loss(self, state: State, data: T) -> tuple[torch.Tensor, Any]:
         result = self._autocast(self.compute_loss, state, data) if self.precision else self.compute_loss(state, data)

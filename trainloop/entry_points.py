@@ -12,6 +12,7 @@ from trainloop.state import ActivePhase, EntryPoint, PhaseState, Result, State
 from trainloop.unit import TEvalUnit, TPredictUnit, TTrainUnit, Unit
 from trainloop.utils.checks import check_count
 from trainloop.utils.distributed import join_if_launched
+from trainloop.utils.loaders import keeps_workers
 from trainloop.utils.timer import Timer
 
 
@@ -44,7 +45,8 @@ def fit(
         evaluation.evaluate_every_n_steps = evaluate_every_n_steps
         evaluation.evaluate_every_n_epochs = evaluate_every_n_epochs
         phases.append(evaluation)
-        if evaluate_every_n_steps and eval_dataloader is train_dataloader and hasattr(eval_dataloader, "state_dict"):
+        has_position = hasattr(eval_dataloader, "state_dict") or keeps_workers(eval_dataloader)
+        if evaluate_every_n_steps and eval_dataloader is train_dataloader and has_position:
             raise ValueError(
                 "One loader with a position of its own cannot serve an epoch and an evaluation in the middle of it. "
                 "Make a second loader for eval_dataloader."

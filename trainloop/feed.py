@@ -64,11 +64,10 @@ class Feed:
             place.exhausted = True
             self._iterator = iter(())
             raise
-        if self.fingerprints and not self._stateful:
-            if place.batches == 0:
-                place.first_fingerprint = fingerprint(batch)
-            if place.chained_fingerprint is not None:
-                place.chained_fingerprint = fingerprint(batch, place.chained_fingerprint, read_devices=False)
+        if place.batches == 0 and (self.fingerprints or distributed.world_size() > 1):
+            place.first_fingerprint = fingerprint(batch)
+        if place.chained_fingerprint is not None:
+            place.chained_fingerprint = fingerprint(batch, place.chained_fingerprint, read_devices=False)
         place.batches += 1
         return batch
 
@@ -86,7 +85,7 @@ class Feed:
         """Start a pass, of which restored counters may say that some steps are done."""
         last = self.place
         self.place = _Place(last.passes + 1, epoch, is_open=True, batches_in_run=last.batches_in_run + last.batches)
-        if self.fingerprints:
+        if self.fingerprints and not self._stateful:
             continues = self.one_shot and last.passes
             self.place.chained_fingerprint = last.chained_fingerprint if continues else 0
         if not (steps_done and self._stateful):
@@ -133,8 +132,7 @@ class Feed:
 
     def peek(self) -> Any:
         """The batch that comes next, or None. It still counts as not taken."""
-        # An iterator that cannot be rewound would lose the batch if the run stopped here.
-        if self._ahead is None and not self.one_shot:
+        if self._ahead is None:
             before = {**copy.deepcopy(self.state_dict()), "rng_at_peek": rng.capture()}
             try:
                 self._ahead = (next(self), before)
@@ -160,6 +158,8 @@ class Feed:
     def load_state_dict(self, saved: dict[str, Any], on_difference: Callable[[str], None]) -> None:
         """Go to a saved position. ``on_difference`` hears why the batches will not be those of the saved run."""
         target = _Place(**saved["place"])
+        if not target.passes:
+            return
         with rng.preserved():
             loaders.set_epoch(self.loader, target.epoch)
             obstacle = self._obstacle(saved)
@@ -167,9 +167,9 @@ class Feed:
                 on_difference(f"{self.name} {obstacle}")
                 self.open(target.epoch, target.batches)
                 return
-            if target.passes and obstacle and saved["world_size"] == distributed.world_size():
-                warnings.warn(f"The next epoch is not that of the saved run: {self.name} has changed.", stacklevel=2)
-            if target.passes and not obstacle:
+            if obstacle and saved["world_size"] == distributed.world_size():
+                self._warn_of_change()
+            if not obstacle:
                 if problem := self._go_to(target):
                     on_difference(f"{self.name} {problem}")
                 self.length = saved["length"]
@@ -237,15 +237,24 @@ class Feed:
             return target.chained_fingerprint in (None, self.place.chained_fingerprint)
         # Of a closed epoch one batch is enough to show that the loader does not shuffle in a way of its own.
         self._skip(min(1, target.batches))
-        if target.first_fingerprint not in (None, self.place.first_fingerprint):
-            return False
-        if not target.is_open:
+        same_start = target.first_fingerprint in (None, self.place.first_fingerprint)
+        if not target.is_open and not same_start and loaders.has_stock_order(self.loader):
+            # The order is not at fault, and the dataset may well be made anew for each epoch.
+            self._warn_of_change()
             return True
+        if not (same_start and target.is_open):
+            return same_start
         before = fingerprint(rng.capture())
         self._skip(target.batches - 1)
         # Random transforms shared their generator with the model, so the skipped batches differ and the next do not.
-        transforms_drew = loaders.is_map_style(self.loader) and fingerprint(rng.capture()) != before
-        return transforms_drew or target.chained_fingerprint in (None, self.place.chained_fingerprint)
+        drew = fingerprint(rng.capture()) != before
+        same = target.chained_fingerprint in (None, self.place.chained_fingerprint)
+        return same or (drew and loaders.fixes_order_at_start(self.loader))
+
+    def _warn_of_change(self) -> None:
+        warnings.warn(
+            f"{self.name} has changed since the saved run's last pass. The next one uses it as it is.", stacklevel=2
+        )
 
     def _obstacle(self, saved: dict[str, Any]) -> str | None:
         """Why a saved position means nothing in this loader. If there is no reason, the loader gets its own state."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,14 +17,14 @@ class Gradients:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._fused: Any = optimizer if hasattr(optimizer, "scale_recorded_") else None
         self._dense: Optimizer | None = getattr(self._fused, "dense", optimizer)
         self._plain_zero_grad = type(optimizer).zero_grad is Optimizer.zero_grad
         self._values: dict[torch.device, list[torch.Tensor]] = {}
         # If the last gradients were all plain and on one device: how many there were, and that device.
         self._plain: tuple[int, torch.device] | None = None
-        self._flags = cache(lambda device: torch.tensor([[0], [1]], dtype=torch.float32, device=device).unbind())
+        self._flags: dict[torch.device, tuple[torch.Tensor, ...]] = {}
 
     def collect_and_check(self) -> bool:
         """Find the gradients as they are now, and tell whether all that this rank holds is finite."""
@@ -33,7 +32,7 @@ class Gradients:
         self._values = {self._plain[1]: grads} if self._plain and self._plain[0] == len(grads) else self._sort(grads)
         finite = self._fused is None or bool(self._fused.recorded_is_finite())
         for device, values in self._values.items():
-            found, one = self._flags(device)
+            found, one = self._flags[device]
             # GradScaler's kernel: one call for all tensors, where isfinite would take several for each.
             torch._amp_foreach_non_finite_check_and_unscale_(values, found, one)
             if found.item():
@@ -52,7 +51,7 @@ class Gradients:
         """Clip the norm of all gradients together, over all ranks, and return the norm before."""
         if self._fused:
             return self._fused.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
-        grads = [each.grad for group in self._groups() for each in group["params"] if each.grad is not None]
+        grads = [each.grad for each in self.parameters() if each.grad is not None]
         norm: Any = torch.nn.utils.get_total_norm([grad.values() if grad.is_sparse else grad for grad in grads])
         norm = norm.full_tensor() if distributed.is_dtensor(norm) else norm
         if (factor := max_norm / (norm.item() + 1e-6)) < 1:
@@ -72,12 +71,16 @@ class Gradients:
         """Drop the gradients."""
         self._values = {}
         if not self._plain_zero_grad:
-            self._optimizer.zero_grad()
+            self.optimizer.zero_grad()
             return
         # The same as zero_grad, less a profiler scope that costs a tenth of a small model's step.
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
+
+    def parameters(self) -> list[torch.Tensor]:
+        """The dense parameters."""
+        return [parameter for group in self._groups() for parameter in group["params"]]
 
     def _groups(self) -> list[dict[str, Any]]:
         return self._dense.param_groups if self._dense else []
@@ -94,5 +97,7 @@ class Gradients:
                 values = torch.view_as_real(values)
             plain &= values is grad
             by_device.setdefault(values.device, []).append(values)
+        for device in by_device.keys() - self._flags.keys():
+            self._flags[device] = torch.tensor([[0], [1]], dtype=torch.float32, device=device).unbind()
         self._plain = (len(grads), grads[0].device) if plain and len(by_device) == 1 else None
         return by_device

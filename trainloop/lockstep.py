@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainloop.feed import Feed
 from trainloop.state import ActivePhase, PhaseState
-from trainloop.utils import distributed
+from trainloop.utils import distributed, loaders
 
 
 def for_pass(phase: PhaseState, modules: Iterable[torch.nn.Module]) -> ShortestRank | LongestRank:
@@ -21,20 +21,23 @@ def for_pass(phase: PhaseState, modules: Iterable[torch.nn.Module]) -> ShortestR
     return ShortestRank(phase.feed) if phase.phase is ActivePhase.TRAIN else LongestRank(modules)
 
 
-def warn_of_unsynchronised(modules: dict[str, torch.nn.Module]) -> None:
-    """Point out trainable parameters that neither DDP nor FSDP keeps equal across the ranks."""
-    wrappers = (
-        inner for each in modules.values() for inner in each.modules() if isinstance(inner, DistributedDataParallel)
+def check_data_is_split(phase: PhaseState) -> None:
+    """After a loader's first pass, point out a ``DataLoader`` that gave every rank the same data."""
+    place = phase.feed.place
+    if place.passes > 1:
+        return
+    seen = (place.first_fingerprint, place.batches) if loaders.is_map_style(phase.dataloader) else (None, 0)
+    if len(set(distributed.all_gather(seen))) > 1 or seen[0] is None:
+        return
+    problem = (
+        f"{phase.feed.name} gave every rank the same batches, so each sample counts {distributed.world_size()} times. "
+        "Give it a DistributedSampler, or use Batches."
     )
-    wrapped = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
-    for name, module in modules.items():
-        loose = (each for each in module.parameters() if each not in wrapped and not distributed.is_dtensor(each))
-        if any(each.requires_grad and each.numel() for each in loose) and distributed.rank() == 0:
-            warnings.warn(
-                f"{name} is not under DDP or FSDP, so unless your step averages its gradients, each rank trains a "
-                "copy of its own. Wrap it in DistributedDataParallel, or use AutoUnit.",
-                stacklevel=2,
-            )
+    # Means come out right all the same. A file of predictions would not.
+    if phase.phase is ActivePhase.PREDICT:
+        raise ValueError(problem)
+    if distributed.rank() == 0:
+        warnings.warn(problem, stacklevel=2)
 
 
 class ShortestRank:

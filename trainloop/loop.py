@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 from trainloop import lockstep
 from trainloop.hooks import PhaseHooks, report_exception, run_callbacks
+from trainloop.interruption import Interruption
 from trainloop.planning import PassPlan, plan_pass, plan_run, replan
-from trainloop.state import NO_BATCH, PhaseState, Requests, Result, State
-from trainloop.utils import distributed, loaders, modes, rng
+from trainloop.state import NO_BATCH, ActivePhase, PhaseState, Requests, Result, State
+from trainloop.utils import distributed, loaders, modes
+from trainloop.utils.progress import Progress
 
 
 class Loop:
@@ -19,6 +20,7 @@ class Loop:
         self.state, self.unit = state, unit
         self.hooks = {phase: PhaseHooks(state, unit, phase) for phase in state.phases}
         self.several_ranks = distributed.world_size() > 1
+        self._after_epoch_is_due = False
 
     def run(self) -> Result:
         """Run to the end, or to a stop or a suspension."""
@@ -42,32 +44,51 @@ class Loop:
         return Result(state.metrics, state.history, state.stop_reason or "completed")
 
     def _train(self, phase: PhaseState) -> None:
-        state, unit, hooks = self.state, self.unit, self.hooks[phase.phase]
+        state, unit = self.state, self.unit
         unit._prepare_training(state)
         with modes.mode(unit.tracked_modules().values(), training=True):
-            hooks.run_unit("start")
-            run_callbacks(state, unit, "on_restore")
-            unit._take_up_suspension(state)
-            plan_run(state)
-            # The unbroken run made these hooks' random draws before its first step, not here.
-            with rng.preserved() if state.resumed else nullcontext():
-                run_callbacks(state, unit, "on_train_start")
-            unit._watch_updates(state)
-            if self.several_ranks:
-                lockstep.warn_of_unsynchronised(unit.tracked_modules())
-            self._agree()
-            while not self._reason_to_end():
-                if not self._run_pass(phase):
-                    state.stop_reason = state.granted.suspend
-                    unit._leave_suspension(state)
-                    break
-                self._evaluate_if_owed()
-                unit._after_epoch(state)
-                self._agree()
-                if state.granted.stop or state.schedule.stop_reason(state.position) or self._at_boundary():
-                    self._save(always=bool(self._reason_to_end()))
-            state.stop_reason = state.stop_reason or self._reason_to_end()
-            hooks.run("end")
+            self._start_training()
+            try:
+                self._run_epochs(phase)
+            except BaseException:
+                unit._interruption = Interruption.of(state, clean=False, after_epoch_is_due=self._after_epoch_is_due)
+                raise
+            self.hooks[phase.phase].run("end")
+
+    def _start_training(self) -> None:
+        state, unit = self.state, self.unit
+        self.hooks[ActivePhase.TRAIN].run_unit("start")
+        run_callbacks(state, unit, "on_restore")
+        plan_run(state)
+        left, unit._interruption = unit._interruption, None
+        if left and not state.resumed and left.steps == state.position.steps:
+            left.take_up(state)
+            self._after_epoch_is_due = left.after_epoch_is_due
+        run_callbacks(state, unit, "on_train_start")
+        while state._after_start:
+            state._after_start.pop(0)()
+        unit._begin_training(state)
+
+    def _run_epochs(self, phase: PhaseState) -> None:
+        state = self.state
+        self._catch_up()
+        while not self._reason_to_end():
+            if not self._run_pass(phase):
+                state.stop_reason = state.granted.suspend
+                self.unit._interruption = Interruption.of(state, clean=True, after_epoch_is_due=False)
+                return
+            self._catch_up()
+            if state.granted.stop or state.schedule.stop_reason(state.position) or self._at_boundary():
+                self._save(always=bool(self._reason_to_end()))
+        state.stop_reason = self._reason_to_end()
+
+    def _catch_up(self) -> None:
+        """All that is due between two epochs."""
+        self._evaluate_if_owed()
+        if self._after_epoch_is_due:
+            self._after_epoch_is_due = False
+            self.unit._after_epoch(self.state)
+        self._agree()
 
     def _evaluate(self, phase: PhaseState) -> None:
         """One evaluation or prediction, alone or in the middle of training."""
@@ -107,6 +128,7 @@ class Loop:
         steps = phase.steps_in_last_pass = progress.num_steps_completed_in_epoch
         progress.increment_epoch()
         phase.feed.close(steps)
+        self._after_epoch_is_due |= training
         replan(state)
         if training and phase.complete and steps == 0 and phase.max_steps_per_epoch != 0:
             where = " on some rank" if self.several_ranks else ""
@@ -114,10 +136,9 @@ class Loop:
                 f"train_dataloader gave no batch{where}. Check that it has data and is not a used-up generator, and "
                 "that drop_last does not drop its only batch."
             )
-        position = state.position
-        phase.results = {"phase": phase.phase.value, "epoch": position.epochs, "step": position.steps}
-        state._file_results(phase.results, phase.logbook.close())
-        state.history.append(phase.results)
+        if self.several_ranks:
+            lockstep.check_data_is_split(phase)
+        state._close_pass(phase, getattr(self.unit, "train_progress", Progress()))
         hooks.run("epoch_end")
         return True
 
@@ -140,8 +161,11 @@ class Loop:
                 data = fetch()
             except StopIteration:
                 break
-            if ranks and not ranks.begin_step():
-                return True
+            if ranks:
+                if data is feed and feed.peek() is None:
+                    break
+                if not ranks.begin_step():
+                    return True
             state._batch, state._weight = data, -1.0
             for hook in before_step:
                 hook(state, unit)
@@ -166,14 +190,14 @@ class Loop:
             if ranks or state._pending or progress.num_steps_completed == next_evaluation:
                 if ranks:
                     ranks.end_step()
-                if progress.num_steps_completed == next_evaluation:
+                if evaluates := progress.num_steps_completed == next_evaluation:
                     self._evaluate_if_owed()
                     next_evaluation = state.schedule.next_evaluation_step(state.position)
-                if not self._keep_going(phase):
+                if not self._keep_going(phase, evaluated=evaluates):
                     return False
         return ranks.ran_out(lambda: self._keep_going(phase)) if ranks else True
 
-    def _keep_going(self, phase: PhaseState) -> bool:
+    def _keep_going(self, phase: PhaseState, *, evaluated: bool = False) -> bool:
         """Take up the requests of all ranks after a step. Returns whether the pass goes on."""
         state, granted = self.state, self._agree()
         if granted.stop:
@@ -181,9 +205,9 @@ class Loop:
         if phase is not state.train_state:
             # An evaluation inside training is finished first, and the suspension follows it.
             return bool(state.train_state) or not granted.suspend
-        # After an epoch's last step, the save waits for the epoch's hooks and its evaluation.
-        more_steps = phase.progress.num_steps_completed_in_epoch != phase.last_step
-        if (granted.saves or granted.suspend) and more_steps and self._at_boundary():
+        # After an epoch's last step a save waits for the epoch's hooks and evaluation, unless a score depends on it.
+        waits = phase.progress.num_steps_completed_in_epoch == phase.last_step and not evaluated
+        if (granted.saves or granted.suspend) and not waits and self._at_boundary():
             suspending = bool(granted.suspend)
             self._save(always=suspending)
             return not suspending

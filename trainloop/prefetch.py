@@ -23,7 +23,8 @@ class Prefetcher:
 
     def start(self, phase: PhaseState, move: Callable[[Any], Any]) -> None:
         """Start the copy of the pass's next batch, if it has one. Call it once the step's kernels are launched."""
-        if phase.progress.num_steps_completed_in_epoch + 1 >= phase.last_step:
+        # An iterator that cannot be rewound would lose the batch if the run stopped here.
+        if phase.feed.one_shot or phase.progress.num_steps_completed_in_epoch + 1 >= phase.last_step:
             return
         with torch.cuda.stream(_copy_stream(self._device)):
             if (batch := phase.feed.peek()) is not None:

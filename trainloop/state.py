@@ -130,6 +130,7 @@ class State:
         self.exit_stack = ExitStack()
         # The loop's own bookkeeping.
         self._pending = False
+        self._after_start: list[Callable[[], None]] = []
         self._batch, self._weight, self._weigh = NO_BATCH, -1.0, batch_weight
         self._evaluations = self._eval_steps_before = 0
         self._pass_results: dict[str, float] = {}
@@ -197,15 +198,16 @@ class State:
         """
         phase = self.active_state
         if phase.results is None:
-            phase.logbook.record(name, value, self.batch_weight, phase.progress.num_steps_completed)
+            phase.logbook.record(name, value, self.batch_weight)
             return
         late = Logbook(phase.logbook.prefix)
-        late.record(name, value, 1, 0)
+        late.record(name, value, 1)
         self._file_results(phase.results, late.close(over_ranks=bool(late.metrics)))
 
-    def logged_since(self, steps: int) -> dict[str, float]:
-        """The latest numbers that the open pass has logged since its phase had completed ``steps`` steps."""
-        return self.active_state.logbook.latest(steps - 1)
+    def logged_since(self, marker: int) -> tuple[dict[str, float], int]:
+        """The latest numbers that the open pass has logged after ``marker`` (at first 0), and the next marker."""
+        logbook = self.active_state.logbook
+        return logbook.latest(marker), logbook.count
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -258,6 +260,19 @@ class State:
     @property
     def _other_state(self) -> PhaseState | None:
         return self.eval_state or self.predict_state
+
+    def _close_pass(self, phase: PhaseState, training: Progress) -> None:
+        for name, metric in phase.logbook.metrics.items():
+            others = (each.logbook.metrics for each in self.phases.values() if each is not phase)
+            if any(metric is other for metrics in others for other in metrics.values()):
+                raise ValueError(
+                    f"The metric logged as {name!r} is in use for an open train epoch too, so it mixes the samples "
+                    "of both. Give each phase a metric of its own."
+                )
+        place = {"epoch": training.num_epochs_completed, "step": training.num_steps_completed}
+        phase.results = {"phase": phase.phase.value, **place}
+        self._file_results(phase.results, phase.logbook.close())
+        self.history.append(phase.results)
 
     def _file_results(self, row: dict[str, Any], values: dict[str, float]) -> None:
         row.update(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from trainloop.utils import distributed
 
 
 class Strategy:
-    """One rank, or a module without dense parameters: there is nothing to synchronise."""
+    """One rank: there is nothing to synchronise."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
+
+    def refresh(self) -> None:
+        """Between two windows, follow a change in which parameters are frozen. ``module`` may be another afterwards."""
 
     def synchronise_in_backward(self, enabled: bool) -> None:
         """Say, before the forward call, whether its backward averages the gradients gathered so far over the ranks."""
@@ -26,15 +30,47 @@ class Strategy:
 
 
 class _DataParallel(Strategy):
-    module: DistributedDataParallel
-
     def synchronise_in_backward(self, enabled: bool) -> None:
-        self.module.require_backward_grad_sync = enabled
+        if isinstance(self.module, DistributedDataParallel):
+            self.module.require_backward_grad_sync = enabled
 
     def synchronise_now(self) -> None:
-        for parameter in self.module.parameters():
-            if parameter.grad is not None and parameter.numel():
-                dist.all_reduce(parameter.grad.div_(distributed.world_size()))
+        average_gradients(self.module.parameters())
+
+
+class _OwnDataParallel(_DataParallel):
+    """DDP sees only the parameters that were trainable when it was made, so it is made anew when they change."""
+
+    def __init__(self, module: torch.nn.Module, device: torch.device) -> None:
+        super().__init__(module)
+        self._inner, self._device_ids = module, [device] if device.type == "cuda" else None
+        self._trainable: list[int] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        trainable = [each for each in self._inner.parameters() if each.requires_grad]
+        if self._trainable == (identities := list(map(id, trainable))):
+            return
+        self._trainable = identities
+        if isinstance(self.module, DistributedDataParallel):
+            self.module._remove_autograd_hooks()
+        has_weights = any(each.numel() for each in trainable)
+        self.module = _FixedBuckets(self._inner, self._device_ids) if has_weights else self._inner
+
+
+class _FixedBuckets(DistributedDataParallel):
+    """DDP regroups its gradients after a process's first step, which changes the order of a sum over three ranks or
+    more. A resumed run would then differ in its last bits, so the groups are fixed before any step."""
+
+    def __init__(self, module: torch.nn.Module, device_ids: list[torch.device] | None) -> None:
+        super().__init__(module, device_ids)
+        self.reducer._push_all_rebuilt_params()
+        self.reducer._rebuild_buckets()
+
+    def _build_parameters_for_reducer(self) -> tuple[list[Any], list[Any]]:
+        # Last layers first, as the gradients come, so that the exchange overlaps with the backward pass.
+        parameters, are_sparse = super()._build_parameters_for_reducer()  # type: ignore[misc]
+        return parameters[::-1], are_sparse[::-1]
 
 
 class _FullySharded(Strategy):
@@ -56,13 +92,19 @@ def make_strategy(name: str, module: torch.nn.Module, device: torch.device) -> S
         return _DataParallel(module)
     if distributed.is_fsdp(module):
         return _FullySharded(module)
-    if distributed.world_size() == 1 or not any(each.requires_grad and each.numel() for each in module.parameters()):
-        return Strategy(module.to(device))
-    if name == "fsdp":
-        return _FullySharded(_shard(module.to(device), device))
-    return _DataParallel(
-        DistributedDataParallel(module.to(device), device_ids=[device] if device.type == "cuda" else None)
-    )
+    module.to(device)
+    if distributed.world_size() == 1:
+        return Strategy(module)
+    if name == "fsdp" and any(parameter.numel() for parameter in module.parameters()):
+        return _FullySharded(_shard(module, device))
+    return _OwnDataParallel(module, device)
+
+
+def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Average these parameters' gradients over the ranks."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.numel():
+            dist.all_reduce(parameter.grad.div_(distributed.world_size()))
 
 
 def _shard(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:

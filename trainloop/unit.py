@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -13,6 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainloop.state import NO_BATCH, State
+from trainloop.utils import distributed
 from trainloop.utils.batch import leading_size
 from trainloop.utils.progress import Progress
 
@@ -56,10 +55,14 @@ class Unit:
         known = (torch.nn.Module, torch.optim.Optimizer, LRScheduler, Progress)
         return {name: member for name, member in self.app_state().items() if not isinstance(member, known)}
 
-    def tracked_tensors(self) -> dict[str, torch.nn.Parameter | torch.Generator]:
-        """Attributes that are a bare ``nn.Parameter`` or a ``torch.Generator``. A checkpoint holds these too."""
-        kinds = (torch.nn.Parameter, torch.Generator)
-        return {name: member for name, member in self._members().items() if isinstance(member, kinds)}
+    def tracked_tensors(self) -> dict[str, torch.Tensor | torch.Generator]:
+        """Attributes that are a bare parameter or a ``torch.Generator``. A checkpoint holds these too."""
+        return {
+            name: member
+            for name, member in self._members().items()
+            if isinstance(member, torch.nn.Parameter | torch.Generator)
+            or (isinstance(member, torch.Tensor) and member.is_leaf and member.requires_grad)
+        }
 
     def batch_weight(self, data: Any) -> float:
         """How many samples a batch counts as: the leading size of its first tensor, or 1."""
@@ -92,8 +95,7 @@ class TrainUnit(Unit, ABC, Generic[T]):
     """A unit that can be trained. Only ``train_step`` is required."""
 
     _last_update_at = -1
-    # What an earlier call left for the next one, when it was suspended.
-    _suspension: dict[str, Any] | None = None
+    _interruption: Any = None
 
     @cached_property
     def train_progress(self) -> Progress:
@@ -139,8 +141,9 @@ class TrainUnit(Unit, ABC, Generic[T]):
     def _after_epoch(self, state: State) -> None:
         """Called after an epoch's hooks and its evaluation."""
 
-    def _watch_updates(self, state: State) -> None:
-        """Note when the optimizers step, for ``at_update_boundary``."""
+    def _begin_training(self, state: State) -> None:
+        """Called after all start hooks. Notes when the optimizers step, for ``at_update_boundary``."""
+        distributed.warn_of_unsynchronised(self.tracked_modules())
         progress = self.train_progress
         self._last_update_at = progress.num_steps_completed
 
@@ -149,25 +152,6 @@ class TrainUnit(Unit, ABC, Generic[T]):
 
         for optimizer in self.tracked_optimizers().values():
             state.exit_stack.enter_context(optimizer.register_step_post_hook(note))
-
-    def _leave_suspension(self, state: State) -> None:
-        """Keep the open epoch's position and sums, so that another call in this process can go on."""
-        feed, logbook = state.active_state.feed, state.active_state.logbook
-        self._suspension = {
-            "steps": self.train_progress.num_steps_completed,
-            "feed": None if feed.one_shot else copy.deepcopy(feed.state_dict()),
-            "sums": logbook.sums(),
-            "metrics": logbook.metrics,
-        }
-
-    def _take_up_suspension(self, state: State) -> None:
-        left, self._suspension = self._suspension, None
-        if left and not state.resumed and left["steps"] == self.train_progress.num_steps_completed:
-            phase, state.resumed = state.active_state, True
-            phase.logbook.add_sums(left["sums"])
-            phase.logbook.metrics = left["metrics"]
-            if left["feed"]:
-                phase.feed.load_state_dict(left["feed"], on_difference=warnings.warn)
 
 
 class EvalUnit(Unit, ABC, Generic[T]):

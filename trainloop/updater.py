@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainloop.gradients import Gradients
-from trainloop.strategy import Strategy
+from trainloop.strategy import Strategy, average_gradients
 from trainloop.utils import distributed
 
 _SMALLEST_SCALE = 2.0**-24
@@ -23,6 +23,7 @@ class Updater:
     Attributes:
         steps: the steps in the open window.
         completed, skipped: the updates that were made and that were left out.
+        planned: the updates that the scheduler was sized for, or 0.
         mean_loss, grad_norm: of the last update that was made; the norm only if it was clipped by norm.
     """
 
@@ -38,17 +39,17 @@ class Updater:
     ) -> None:
         self._strategy, self._scaler, self._window = strategy, scaler, window
         self._clip_norm, self._clip_value, self._skip_nonfinite = clip_norm, clip_value, skip_nonfinite
-        self.steps = self.completed = self.skipped = 0
+        self.steps = self.completed = self.skipped = self.planned = 0
         self.mean_loss = 0.0
         self.grad_norm: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, int]:
         """The counts of updates. A save never falls inside a window."""
-        return {"completed": self.completed, "skipped": self.skipped}
+        return {"completed": self.completed, "skipped": self.skipped, "planned": self.planned}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         """Set the counts of updates."""
-        self.completed, self.skipped = state_dict["completed"], state_dict["skipped"]
+        self.completed, self.skipped, self.planned = (state_dict[key] for key in ("completed", "skipped", "planned"))
 
     def start(self, optimizer: Optimizer) -> None:
         """Begin a run, without what an interrupted one has left."""
@@ -56,11 +57,7 @@ class Updater:
         self._gradients = Gradients(optimizer)
         self._gradients.clear()
         self.steps = 0
-        # A forward call on NaN spoils these before any check can see it.
-        modules = self._strategy.module.modules()
-        norms = [module for module in modules if getattr(module, "track_running_stats", False)]
-        self._statistics = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
-        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+        self._statistics_are_known = False
 
     def begin_step(self, weight: float, closes_window: bool) -> None:
         """Call before the forward pass of a batch that counts as ``weight`` samples."""
@@ -72,6 +69,8 @@ class Updater:
             self._loss_scale = self._scaler.get_scale() if self._scaler else 1.0
             self._weight = self._weighted_loss = 0.0
             self._bad_step = 0
+            if not self._statistics_are_known:
+                self._find_statistics()
             if self._statistics:
                 torch._foreach_copy_(self._statistics_before, self._statistics)
         self.steps += 1
@@ -93,7 +92,7 @@ class Updater:
             with ExitStack() as hooks:
                 for parameter in self._strategy.module.parameters():
                     if parameter.requires_grad:
-                        hooks.enter_context(parameter.register_hook(torch.zeros_like))
+                        hooks.enter_context(parameter.register_hook(_zeroed))
                 (loss * 0).backward()
 
     def check_loss(self, loss: torch.Tensor, step: int) -> float | None:
@@ -107,8 +106,14 @@ class Updater:
 
     def update(self, optimizer: Optimizer, step: int) -> bool:
         """Close the window, which ends with this step. Returns whether the optimizer stepped."""
+        if optimizer is not self._gradients.optimizer:
+            self._gradients = Gradients(optimizer)
         gradients, first_step = self._gradients, step - self.steps + 1
         self.steps = 0
+        if self._ranks > 1:
+            inside = set(self._strategy.module.parameters())
+            loose = (each for each in gradients.parameters() if each not in inside and not distributed.is_dtensor(each))
+            average_gradients(loose)
         totals = (self._weight, self._weighted_loss, bool(self._bad_step), not gradients.collect_and_check())
         weight, weighted_loss, bad_loss, bad_gradient = distributed.all_sum(totals) if self._ranks > 1 else totals
         if self._scaler and not bad_loss:
@@ -136,6 +141,14 @@ class Updater:
         self.mean_loss = weighted_loss / weight
         return True
 
+    def _find_statistics(self) -> None:
+        """The running statistics of norm layers, which a forward call on NaN spoils before any check can see it."""
+        norms = [module for module in self._strategy.module.modules() if getattr(module, "track_running_stats", False)]
+        buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+        self._statistics = [buffer for buffer in buffers if not torch.nn.parameter.is_lazy(buffer)]
+        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+        self._statistics_are_known = len(self._statistics) == len(buffers)
+
     def _complaint(self, bad_loss: bool, first_step: int, last_step: int) -> str:
         if bad_loss:
             step, rank = min((step, rank) for rank, step in enumerate(distributed.all_gather(self._bad_step)) if step)
@@ -150,6 +163,10 @@ class Updater:
             f"{what} is NaN or infinite. The weights are as they were before. Check the data and the learning rate, "
             'or pass on_nonfinite="skip" to leave such updates out.'
         )
+
+
+def _zeroed(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def _adapt_scale(scaler: torch.amp.GradScaler, *, overflow: bool) -> None:

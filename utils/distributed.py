@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from trainloop.utils.device import default_device
 
@@ -129,3 +131,21 @@ def is_dtensor(tensor: object) -> bool:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank holds of a tensor, as a live view outside autograd."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def warn_of_unsynchronised(modules: dict[str, torch.nn.Module]) -> None:
+    """Point out trainable parameters that neither DDP nor FSDP keeps equal across the ranks."""
+    if world_size() == 1:
+        return
+    wrappers = (
+        inner for each in modules.values() for inner in each.modules() if isinstance(inner, DistributedDataParallel)
+    )
+    wrapped = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+    for name, module in modules.items():
+        loose = (each for each in module.parameters() if each not in wrapped and not is_dtensor(each))
+        if any(each.requires_grad and each.numel() for each in loose) and rank() == 0:
+            warnings.warn(
+                f"{name} is not under DDP or FSDP, so unless your step averages its gradients, each rank trains a "
+                "copy of its own. Wrap it in DistributedDataParallel, or use AutoUnit.",
+                stacklevel=2,
+            )

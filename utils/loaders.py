@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
+from trainloop.utils import rng
 from trainloop.utils.batch import fingerprint
 from trainloop.utils.progress import length_of
 
 # A transform that changes a sample every second time goes unseen once in 2**23 tries.
 _PROBES = 24
+_BATCHES_OF_AN_ENDLESS_SAMPLER = 10_000
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
@@ -37,6 +41,23 @@ def shuffles_anew(loader: Any) -> bool:
 def is_map_style(loader: Any) -> bool:
     """Whether this is a ``DataLoader`` whose sampler alone decides the order."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def has_stock_order(loader: Any) -> bool:
+    """Whether torch's own samplers decide the order, so that it follows from the generators and the epoch."""
+    samplers = _with_samplers(loader)[1:]
+    return is_map_style(loader) and all(type(each).__module__.startswith("torch.utils.data") for each in samplers)
+
+
+def fixes_order_at_start(loader: Any) -> bool:
+    """Whether this is a map-style loader whose sampler draws no global random number after its first batch."""
+    if has_stock_order(loader) or not is_map_style(loader):
+        return is_map_style(loader)
+    indices = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    next(indices, None)
+    before = fingerprint(rng.capture())
+    deque(islice(indices, length_of(loader) or _BATCHES_OF_AN_ENDLESS_SAMPLER), maxlen=0)
+    return fingerprint(rng.capture()) == before
 
 
 def keeps_workers(loader: Any) -> bool:

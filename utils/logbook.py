@@ -13,23 +13,23 @@ from trainloop.utils.device import copy_data_to_device
 
 
 class _Mean:
-    __slots__ = ("latest", "step", "total", "weight")
+    __slots__ = ("latest", "number", "total", "weight")
 
     def __init__(self, total: Any = 0.0, weight: float = 0.0) -> None:
         self.total, self.weight = total, weight
         self.latest: Any = None
-        self.step = -1
+        self.number = 0
 
 
 class Logbook:
     """Collects what is logged under ``prefix``. Its size depends on the number of names alone."""
 
     def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+        self.prefix, self.count = prefix, 0
         self.means: dict[str, _Mean] = {}
         self.metrics: dict[str, Any] = {}
 
-    def record(self, name: str, value: Any, weight: float, step: int) -> None:
+    def record(self, name: str, value: Any, weight: float) -> None:
         """Add a value that stands for ``weight`` samples, or note a metric to compute at the end."""
         if type(value) is not float:
             if isinstance(value, torch.Tensor) and value.numel() == 1:
@@ -52,13 +52,14 @@ class Logbook:
             mean = self.means.get(name) or self.means.setdefault(_checked(name), _Mean())
             mean.total = mean.total + value * weight
             mean.weight += weight
-            mean.latest, mean.step = value, step
+            mean.latest = value
+            mean.number = self.count = self.count + 1
 
-    def latest(self, since: int = -1) -> dict[str, float]:
-        """The last value of each name that was logged after step ``since``."""
+    def latest(self, since: int = 0) -> dict[str, float]:
+        """The last value of each name that was logged since ``count`` stood at ``since``."""
         # Copied first, since another thread may be reading while the loop adds a name.
         means = self.means.copy()
-        return {f"{self.prefix}/{name}": float(mean.latest) for name, mean in means.items() if mean.step > since}
+        return {f"{self.prefix}/{name}": float(mean.latest) for name, mean in means.items() if mean.number > since}
 
     def sums(self) -> dict[str, tuple[float, float]]:
         """Each name's weighted total and its weight."""

@@ -1,6 +1,6 @@
 """Saving a run and loading it again. ``trainloop.callbacks.Checkpointer`` decides when."""
 
-from trainloop.checkpoint.contents import load_run, load_unit, take_snapshot
+from trainloop.checkpoint.contents import load_run, load_unit, note_end, take_snapshot
 from trainloop.checkpoint.errors import CheckpointError
 from trainloop.checkpoint.folder import Checkpoint, Folder, Label
 from trainloop.checkpoint.reader import Reader
@@ -15,5 +15,6 @@ __all__ = [
     "Snapshot",
     "load_run",
     "load_unit",
+    "note_end",
     "take_snapshot",
 ]

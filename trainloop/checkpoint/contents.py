@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
 from trainloop.checkpoint.errors import CheckpointError, on_all_ranks
+from trainloop.checkpoint.folder import Checkpoint
 from trainloop.checkpoint.members import Member, members_of
 from trainloop.checkpoint.reader import Reader
 from trainloop.checkpoint.tree import Snapshot, encode
 from trainloop.state import ActivePhase, State
-from trainloop.unit import Unit
+from trainloop.unit import TTrainUnit, Unit
 from trainloop.utils import rng
 from trainloop.utils.eta import Costs
 from trainloop.utils.progress import Progress
 from trainloop.utils.schedule import Position
 
 _DIFFERENCES_SHOWN = 8
+_ENDED_AT = "_ended_at_checkpoint"
 
 
 def take_snapshot(state: State, unit: Unit) -> Snapshot:
@@ -36,6 +39,7 @@ def take_snapshot(state: State, unit: Unit) -> Snapshot:
                 "rng": generators,
             }
         )
+        _check_weights_are_tracked(unit)
         rng.restore(generators)
     return snapshot
 
@@ -53,18 +57,43 @@ def load_run(reader: Reader, state: State, unit: Unit, on_different_data: Callab
         for phase, each in state.phases.items():
             if phase in saved["feeds"] and not finished:
                 each.feed.load_state_dict(reader.read(saved["feeds"][phase]), on_different_data)
-    for name, callback in _stateful_callbacks(state).items():
-        if name in saved["callbacks"]:
-            callback.load_state_dict(reader.read(saved["callbacks"][name]))
-    for name in _load_members(reader, members):
-        members[name].resume(saved["unit"][name])
+    callbacks = {name: each for name, each in _stateful_callbacks(state).items() if name in saved["callbacks"]}
+    callback_states = {name: reader.read(saved["callbacks"][name]) for name in callbacks}
+    for name, callback in callbacks.items():
+        callback.load_state_dict(copy.deepcopy(callback_states[name]))
+    # A unit that has just ended this very run holds all of it, and whatever its owner has changed since.
+    is_current = (
+        vars(unit).pop(_ENDED_AT, None) == (reader.path, astuple(progress))
+        and members["train_progress"].value == progress
+    )
+    loaded = [] if is_current else _load_members(reader, members)
     _load_run_state(reader, state, members)
-    rng.restore(reader.read(saved["rng"]))
+    sums, generators = [reader.state(rank)["run"]["sums"] for rank in reader.inherited], reader.read(saved["rng"])
+
+    def undo_start_hooks() -> None:
+        """In the saved run they ran before its first step, so what they set up or drew has been overtaken."""
+        for name, callback in callbacks.items():
+            callback.load_state_dict(callback_states[name])
+        for name in loaded:
+            members[name].resume(saved["unit"][name])
+        logbook = state.phases[ActivePhase.TRAIN].logbook
+        logbook.means.clear()
+        for each in sums:
+            logbook.add_sums(each)
+        rng.restore(generators)
+
+    state._after_start.append(undo_start_hooks)
+
+
+def note_end(unit: TTrainUnit, checkpoint: Checkpoint) -> None:
+    """Remember that a run ended in good order with this checkpoint, so that the same unit need not load it."""
+    vars(unit)[_ENDED_AT] = (checkpoint.path, astuple(unit.train_progress))
 
 
 def load_unit(reader: Reader, unit: Unit) -> None:
     """Load a unit outside a run. It must have weights, and all of them must be in the checkpoint."""
     unit._prepare_restore()
+    vars(unit).pop(_ENDED_AT, None)
     saved = reader.state()["unit"]
     members = {name: member for name, member in members_of(unit).items() if member.kind != "metric"}
     if _left_over(reader, members):
@@ -75,6 +104,20 @@ def load_unit(reader: Reader, unit: Unit) -> None:
         nothing = [] if required else [f"the unit has no module, and the checkpoint holds {sorted(saved)}"]
         _check_fit(reader, members, required, nothing)
     _load_members(reader, members)
+
+
+def _check_weights_are_tracked(unit: Unit) -> None:
+    tracked = {
+        *unit.tracked_tensors().values(),
+        *(each for module in unit.tracked_modules().values() for each in module.parameters()),
+    }
+    for name, optimizer in unit.tracked_optimizers().items():
+        dense = getattr(optimizer, "dense", optimizer)
+        if dense and any(each not in tracked for group in dense.param_groups for each in group["params"]):
+            raise CheckpointError(
+                f"{name} trains a parameter that no attribute of the unit holds, so it would not be saved. "
+                "Make its module, or the parameter itself, an attribute of the unit."
+            )
 
 
 def _decides_training(name: str, kind: str) -> bool:
@@ -148,8 +191,6 @@ def _load_run_state(reader: Reader, state: State, members: dict[str, Member]) ->
     state._pass_results, state._eval_steps_before = run["pass_results"], run["eval_steps_before"]
     if run["stop"]:
         state.stop(run["stop"])
-    for rank in reader.inherited:
-        logbook.add_sums(reader.state(rank)["run"]["sums"])
     for name, (member, path) in run["logged_metrics"].items():
         if member in members and path in (modules := members[member].modules()):
             logbook.metrics[name] = modules[path]

@@ -84,7 +84,7 @@ class Folder:
             )
         return None
 
-    def save(self, snapshot: Snapshot, label: Label) -> None:
+    def save(self, snapshot: Snapshot, label: Label) -> Checkpoint:
         """Write every rank's file, and then the manifest that makes them a checkpoint."""
         rank, path = distributed.rank(), ""
         with on_all_ranks():
@@ -111,6 +111,7 @@ class Folder:
         with on_all_ranks():
             if rank == 0:
                 self._commit(checkpoint)
+        return checkpoint
 
     def prune(self, keep: Iterable[Checkpoint]) -> None:
         """Remove all checkpoints but these, and what unfinished saves have left. Other files stay."""

@@ -160,7 +160,7 @@ def members_of(unit: Unit) -> dict[str, Member]:
     kinds = {
         torch.nn.Module: _Module,
         torch.optim.Optimizer: _Optimizer,
-        torch.nn.Parameter: _Parameter,
+        torch.Tensor: _Parameter,
         torch.Generator: _Generator,
         object: Member,
     }

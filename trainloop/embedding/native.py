@@ -1,8 +1,8 @@
 """Compiles kernels, caches them on disk, and runs them on torch's own threads.
 
 A kernel is a C function of one argument, the address of a block of 8-byte fields. It runs without the GIL, and every
-thread of a team calls it. The team is the one that torch's operators use. A pool of our
-own, or numba's, would have to fight for the cores with torch's threads, which keep spinning after each operator.
+thread of a team calls it. The team is the one that torch's operators use. A pool of our own, or numba's, would have to
+fight for the cores with torch's threads, which keep spinning after each operator.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No kernel allocates or raises, so reference counts and zero-division checks would only cost time.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_KERNEL_SOURCES = ("*kernel*.py", "native.py", "pointers.py", "tasks.py", "vectors.py")
 _BYTES_WORTH_A_TEAM = 1 << 19
 _forked = False
 
@@ -104,13 +105,8 @@ def _openmp() -> tuple[Any, int]:
 @cache
 def _source_digest() -> str:
     folder = Path(__file__).parent
-    sources = sorted(
-        [
-            *folder.glob("*kernel*.py"),
-            *(folder / name for name in ("native.py", "pointers.py", "tasks.py", "vectors.py")),
-        ]
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources if path.exists())).hexdigest()[:12]
+    sources = sorted(path for pattern in _KERNEL_SOURCES for path in folder.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def _note_fork() -> None:

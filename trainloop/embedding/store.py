@@ -58,6 +58,7 @@ class Store:
             )
         self.blueprint, self.held = blueprint, held
         self._recorded = Recorded(local)
+        self._pickled = _Borrowed()
 
     def initialise(self) -> None:
         """Give the rows their first values."""

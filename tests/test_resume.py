@@ -296,6 +296,8 @@ def test_start_hooks_do_not_undo_what_was_restored(tmp_path):
         def on_train_step_end(self, state, unit):
             self.steps += 1
             state.log("steps", self.steps)
+            if self.steps == 4:
+                unit.module.tables.freeze("user")
             if self.steps == 2:
                 unit.module.head[0].requires_grad_(True)
 

@@ -124,6 +124,7 @@ class _Module(Member):
             "metrics": metrics.state_of(self.value),
             "in_eval_mode": [path for path, inner in self.value.named_modules() if not inner.training],
             "frozen": [path for path, parameter in self.value.named_parameters() if not parameter.requires_grad],
+            "frozen_tables": {path: tables.frozen_tables for path, tables in self._tables().items()},
         }
 
     def differences(self, saved: dict[str, Any]) -> Iterator[str]:
@@ -148,6 +149,11 @@ class _Module(Member):
                 inner.train(path not in in_eval_mode)
         for path, parameter in self.value.named_parameters():
             parameter.requires_grad_(path not in frozen)
+        for path, tables in self._tables().items():
+            tables.unfreeze(*tables.frozen_tables).freeze(*saved["frozen_tables"][path])
+
+    def _tables(self) -> dict[str, Any]:
+        return {path: inner for path, inner in self.modules().items() if hasattr(inner, "frozen_tables")}
 
     def _weights(self) -> dict[str, Any]:
         if not self.holds_weights:

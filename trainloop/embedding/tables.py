@@ -18,7 +18,7 @@ from trainloop.embedding.rules import Rule
 from trainloop.embedding.sharding import Sharding
 from trainloop.embedding.store import Blueprint, Store
 from trainloop.embedding.table import Layout, Table
-from trainloop.utils.distributed import world_size
+from trainloop.utils.distributed import join_if_launched, world_size
 
 
 class EmbeddingTables(nn.Module):
@@ -48,6 +48,7 @@ class EmbeddingTables(nn.Module):
                 f"optimizer must be SGD, Adagrad, RowwiseAdagrad or Adam from trainloop.embedding, not {optimizer!r}."
             )
         layout = Layout(tables)
+        join_if_launched()
         self.anchor = nn.Parameter(torch.empty(0, device=device))
         seed = int(torch.randint(2**62, (), device="cpu"))
         sharding = Sharding(layout) if world_size() > 1 else None
@@ -118,6 +119,11 @@ class EmbeddingTables(nn.Module):
         """Undo ``freeze`` for these tables."""
         self._store.frozen = self._store.frozen.difference(map(self._store.blueprint.layout.table_number, names))
         return self
+
+    @property
+    def frozen_tables(self) -> list[str]:
+        """The names that ``freeze`` has taken out of updates."""
+        return [self.tables[number].name for number in sorted(self._store.frozen)]
 
     def to_torch(self) -> nn.Module:
         """A copy that makes the same lookups with ``nn.Embedding`` and ``nn.EmbeddingBag``, for ``torch.export``.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +54,8 @@ class FusedOptimizer(Optimizer):
         self._stores = [module._store for module in self._modules]
         for store, group in zip(self._stores, self._groups, strict=True):
             group["params"] = [_Handle.of(store)]
-            store.group, store.optimizer = group, weakref.ref(self)
+            store.group = group
+            store.optimizers.add(self)
         # OneCycleLR and CyclicLR cycle "betas" or "momentum" in all groups, whichever they find in the defaults.
         defaults = {"momentum": 0.0, **(self.dense.defaults if self.dense else {})}
         if not (self.dense and "momentum" in self.dense.defaults):
@@ -102,7 +102,8 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for store in self._stores:
+        for store, group in zip(self._stores, self._groups, strict=True):
+            store.group = group  # Another optimizer over the same tables may have put its own there.
             if store.was_cleared():
                 warnings.warn(
                     "The tables' gradient was cleared between backward() and step(), so they are not updated. If a "
@@ -238,7 +239,8 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rule_name(store: Store) -> str:
-    return type(store.blueprint.rule).__name__
+    rule = store.blueprint.rule
+    return type(rule).__name__ + "(decoupled)" * getattr(rule, "decoupled", False)
 
 
 def _slots(store: Store) -> dict[str, dict[str, state.Slot]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from trainloop.embedding.table import Layout
@@ -31,7 +32,9 @@ class Embeddings(Mapping[str, Tensor]):
 
     def __getitem__(self, feature: str) -> Tensor:
         if not self._by_name:
-            self._by_name = self._split()
+            # The views serve every later read, also if this first one is under no_grad.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._by_name = self._split()
         return self._by_name[feature]
 
     def __iter__(self) -> Iterator[str]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.embedding.bags import Column
+from trainloop.embedding.checks import check_columns
 from trainloop.embedding.inputs import read_columns
 from trainloop.embedding.table import Feature, Layout
 
@@ -31,6 +32,8 @@ class PlainTables(nn.Module):
         """Look up each feature."""
         layout = self._layout
         columns = read_columns(batch, layout.names, next(self.parameters()).device)
+        if not torch.compiler.is_compiling():
+            check_columns(layout.names, layout.rows, columns)
         # An OrderedDict is the one mapping that takes attributes and that an exported program can return anywhere.
         result: Any = OrderedDict(zip(layout.names, map(self._look_up, layout.features, columns), strict=True))
         pooled = [result[layout.names[number]] for number in layout.pooled]
@@ -45,6 +48,9 @@ class PlainTables(nn.Module):
         if feature.pooling is None:
             vectors: Tensor = table(ids)
             return vectors if weights is None else vectors * weights[:, None]
+        # In an exported program too: nn.EmbeddingBag trusts its offsets, and reads outside its ids if they are wrong.
+        sound = ((lengths >= 0) & (lengths <= ids.shape[0])).all() & (lengths.sum() == ids.shape[0])
+        torch._assert_async(sound, f"Feature {feature.name!r}: the lengths must be from 0 up, and add up to the ids.")
         sums: Tensor = table(ids, lengths.cumsum(0) - lengths, weights)
         # nn.EmbeddingBag's own mean takes no weights.
         return sums / lengths.clamp(min=1)[:, None] if feature.pooling == "mean" else sums

@@ -33,7 +33,7 @@ class Recorded:
         self._records: list[Record] = []
         self._versions: list[tuple[Tensor, int]] = []
         self._checks: list[Tensor] = []
-        self._limit = math.inf
+        self._limit, self._unshared = math.inf, 0
         self._probe: Tensor | None = None
 
     def add(self, record: Record, check: Tensor | None = None) -> None:
@@ -41,6 +41,7 @@ class Recorded:
         self._read_probe()
         if self._limit != math.inf:  # The clamp must not reach what comes after it.
             self._records, self._limit = [coalesce(self._layout, self.pending(()))], math.inf
+            self._versions, self._unshared = [], 1
         self._records.append(record)
         self._versions += [(gradient, gradient._version) for gradient in record.gradients]
         if check is not None:
@@ -55,13 +56,30 @@ class Recorded:
     def pending(self, frozen: Collection[int]) -> Pending:
         """The gradient as it stands."""
         self._read_probe()
+        self._check_unchanged()
+        return Pending(self._records, self._limit, frozen)
+
+    def unshare(self) -> None:
+        """Copy the gradients that share their memory, as autograd lets one do with a dense parameter's ``.grad``.
+
+        Whatever may write to dense gradients before the update comes through here first. A plain step does not pay.
+        """
+        fresh = self._records[self._unshared :]
+        if any(_is_shared(gradient) for record in fresh for gradient in record.gradients):
+            self._check_unchanged()
+            copies = [record._replace(gradients=[part.clone() for part in record.gradients]) for record in fresh]
+            self._records[self._unshared :] = copies
+            del self._versions[len(self._versions) - sum(len(record.gradients) for record in fresh) :]
+        self._unshared = len(self._records)
+
+    def _check_unchanged(self) -> None:
         for gradient, version in self._versions:
             if gradient._version != version:
                 raise RuntimeError(
                     "The gradient of an embedding lookup was changed in place after backward(), but the tables need "
-                    "it until step(). Give backward() a clone of it, and call zero_grad() to go on."
+                    "it until step(). Give backward() a clone of it, or pass the lookup's output through "
+                    "torch.mul(output, 1), and call zero_grad() to go on."
                 )
-        return Pending(self._records, self._limit, frozen)
 
     def scale_(self, factor: float) -> None:
         """Multiply the gradient."""
@@ -72,6 +90,7 @@ class Recorded:
     def clamp_(self, limit: float) -> None:
         """Hold each element of each row's summed gradient within ``limit`` of zero."""
         self._read_probe()
+        self.unshare()
         if self._records:
             self._limit = min(self._limit, limit)
 
@@ -80,6 +99,7 @@ class Recorded:
         self._read_probe()
         if not self._records:
             return True
+        self.unshare()
         parts = [part for record in self._records for part in (*record.gradients, record.bags.weights)]
         total = checksum([*parts, *self._checks])
         return math.isfinite(total) and all(math.isfinite(record.scale) for record in self._records)
@@ -105,6 +125,12 @@ class Recorded:
         if self._probe is not None:
             probe, self._probe = self._probe, None
             self.scale_(float(probe[0]) / _PROBE_UNIT)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    # Its own references are the tensor, its base if it is a view, and the storage object that is asked.
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
 
 
 def checksum(tensors: Iterable[Tensor | None]) -> Tensor:

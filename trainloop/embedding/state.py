@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainloop.embedding.memory import alias
 from trainloop.embedding.store import Store
+from trainloop.utils.distributed import rank, world_size
 
 
 class Slot(NamedTuple):
@@ -31,9 +32,14 @@ class Slot(NamedTuple):
 
     def fault(self, saved: Any) -> str | None:
         """Why ``saved`` cannot be loaded, if it cannot."""
+        name = self.store.blueprint.layout.tables[self.table].name
+        if hasattr(saved, "device_mesh") and not _is_of_this_rank(saved.device_mesh):
+            return (
+                f"What was saved for table {name!r} holds only the rows of another rank. Save with a Checkpointer, "
+                "or call full_tensor() on each value of the state dict, on all ranks, before one of them saves it."
+            )
         if isinstance(saved, Tensor) and saved.shape == self.shape:
             return None
-        name = self.store.blueprint.layout.tables[self.table].name
         found = f"has the shape {tuple(saved.shape)}" if isinstance(saved, Tensor) else f"is {saved!r}"
         return f"Table {name!r} needs the shape {self.shape}, but what was saved for it {found}."
 
@@ -49,6 +55,12 @@ def load(pairs: Iterable[tuple[Slot, Any]]) -> None:
                 rows = whole(saved)[held.start : held.stop]
             if rows.data_ptr() != slot.local.data_ptr():
                 slot.local.copy_(rows)
+
+
+def _is_of_this_rank(mesh: Any) -> bool:
+    """A mesh that was pickled still has the coordinate of the rank that saved it."""
+    ranks, coordinate = mesh.mesh, mesh.get_coordinate()
+    return ranks.numel() <= world_size() and coordinate is not None and int(ranks[tuple(coordinate)]) == rank()
 
 
 def whole(tensor: Any) -> Tensor:

@@ -45,7 +45,7 @@ class Store:
         self.updates = 0
         self.frozen: frozenset[int] = frozenset()
         self.group: dict[str, Any] = {}
-        self.optimizer: weakref.ref[Any] | None = None
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._build(blueprint)
 
     def _build(self, blueprint: Blueprint) -> None:
@@ -88,6 +88,8 @@ class Store:
 
     def lookup(self, bags: Bags, anchor: Tensor) -> Sequence[Tensor]:
         """Look up rows of this rank. ``anchor`` is the parameter as a wrapper such as FSDP presents it."""
+        if self._recorded:
+            self._recorded.unshare()
         weights = bags.weights
         if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
             matrices: Sequence[Tensor] = _Lookup.apply(anchor, weights, self, bags)  # type: ignore[no-untyped-call]
@@ -101,7 +103,7 @@ class Store:
             self.anchor.grad = torch.empty_like(self.anchor)
         if len(self.frozen) == len(self.held):
             return
-        if self.optimizer is None or self.optimizer() is None:
+        if not self.optimizers:
             raise RuntimeError(
                 "backward() reached embedding tables that no optimizer updates. Create "
                 "FusedOptimizer(model, dense_optimizer) and call its step(), or freeze them with requires_grad_(False)."
@@ -124,6 +126,7 @@ class Store:
         """The sum of squares of the gradient over all ranks."""
         recorded, sharding = self.recorded, self.blueprint.sharding
         if recorded:
+            recorded.unshare()
             own = self.backend.squared_norm(recorded.pending(self.frozen))
         else:
             own = torch.zeros((), dtype=torch.float64, device=self.blueprint.device)
@@ -173,12 +176,16 @@ class _Lookup(torch.autograd.Function):
         if weights is not None:
             bags = bags._replace(weights=weights.detach())
         matrices, context = store.backend.lookup(bags, store.next_step if ctx.needs_input_grad[0] else None)
-        ctx.lookup = store, bags, context
+        ctx.lookup = store, bags, context, store.backend, store.updates
         return tuple(matrices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        store, bags, context = ctx.lookup
+        store, bags, context, backend, updates = ctx.lookup
+        if backend is not store.backend:
+            raise RuntimeError(
+                "The tables were moved between a lookup and its backward(). Move them before the lookup."
+            )
         record = Record(bags, [_in_rows(gradient) for gradient in gradients], 1.0, context)
         anchor_gradient = weights_gradient = None
         if ctx.needs_input_grad[0]:
@@ -189,6 +196,11 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled():
                 raise RuntimeError("Per-sample weights have no second derivative here. Leave create_graph off.")
+            if updates != store.updates:
+                raise RuntimeError(
+                    "The gradient of per-sample weights needs the rows as they were looked up, and step() has changed "
+                    "them since. Call backward() before step()."
+                )
             weights_gradient = store.backend.sample_weight_gradient(record)
         return anchor_gradient, weights_gradient, None, None
 
@@ -201,6 +213,8 @@ def _in_rows(gradient: Tensor) -> Tensor:
         gradient = gradient.to_dense()
     if not gradient.data_ptr():  # Some operators give zeros that have no memory.
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    if gradient.is_cuda:  # It may be a CUDA graph's buffer, which the next replay overwrites.
+        return gradient.clone(memory_format=torch.contiguous_format)
     return gradient if gradient.stride(1) == 1 else gradient.contiguous()
 
 

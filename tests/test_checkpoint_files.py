@@ -320,7 +320,7 @@ def test_the_stored_checkpoint_of_version_1_opens_whole_and_resumes(tmp_path):
     """It was saved after step 7 of this run, and `held.json` is what the run held then. Never make either anew."""
     shutil.copytree(Path(__file__).parent / "data" / "version-1", tmp_path, dirs_exist_ok=True)
     held = []
-    look = Lambda(on_train_start=lambda state, unit: held.append(small_run.held_by(state, unit)))
+    look = Lambda(on_train_get_next_batch_start=lambda *run: held or held.append(small_run.held_by(*run)))
     _, history = run(LOADERS["batches"], [Checkpointer(tmp_path), look], number=1)
     assert held == [json.loads((tmp_path / "held.json").read_text())]
     assert [row["step"] for row in history if row["phase"] == "train"] == [5, 10, 15]

@@ -154,7 +154,9 @@ class _Parquet:
         joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
         arrays = {name: pyarrow.array(column, from_pandas=column.dtype == object) for name, column in joined.items()}
         table = pyarrow.table(arrays)
-        self._writer = self._writer or pyarrow.parquet.ParquetWriter(self._file, table.schema)
+        # Scores and ids seldom repeat, and to try a dictionary on them would take most of the time.
+        texts = [name for name, column in joined.items() if column.dtype.kind in "OUT"]
+        self._writer = self._writer or pyarrow.parquet.ParquetWriter(self._file, table.schema, use_dictionary=texts)
         self._writer.write_table(table.cast(self._writer.schema))
 
 

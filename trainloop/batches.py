@@ -88,14 +88,14 @@ class Batches:
     def _serve(self, epoch: int, first: int) -> Iterator[dict[str, Any]]:
         rank, ranks = distributed.rank(), distributed.world_size()
         order = np.random.default_rng([self.seed, epoch]).permutation(self.num_rows) if self.shuffle else None
+        size, takers = self.batch_size, [(name, column.take) for name, column in self._columns.items()]
         for position in range(first, len(self)):
-            start = position * self.batch_size
-            stop = min(start + self.batch_size, self.num_rows)
-            rows = np.arange(start, stop) if order is None else order[start:stop]
+            start = position * size
+            rows = np.arange(start, min(start + size, self.num_rows)) if order is None else order[start : start + size]
             if ranks > 1:
                 share, extra = divmod(len(rows), ranks)
                 rows = rows[rank * share + min(rank, extra) :][: share + (rank < extra)]
-            batch = {name: column.take(rows) for name, column in self._columns.items()}
+            batch = {name: take(rows) for name, take in takers}
             self._position = position + 1
             yield batch
         self.set_epoch(epoch + 1)

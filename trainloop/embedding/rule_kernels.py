@@ -95,12 +95,13 @@ def rowwise_adagrad(how: Settings, table: Any, weights: Any, number: int, summed
     prefetch(nth(sums, upcoming), 0)
     squares = zeros(row)
     for column in columns(row):
-        prefetch(nth(weights, upcoming), column)
         gradient = load(summed, column) + how.l2 * load(row, column)
         squares += gradient * gradient
     state = load(nth(sums, number), 0) + total(squares) * np.float32(1 / width(row))
     rate = total(how.lr / (sqrt(state) + how.eps))
     for column in columns(row):
+        # Here and not in the pass above, whose loads of a wide row would have to wait for these.
+        prefetch(nth(weights, upcoming), column)
         gradient = load(summed, column) + how.l2 * load(row, column)
         store(row, column, how.shrink * load(row, column) - rate * gradient, seed)
     store(nth(sums, number), 0, state, 0)

@@ -50,7 +50,8 @@ class NumbaBackend:
 
     def __init__(self, spec: Spec) -> None:
         _refuse_unsupported(spec)
-        self._layout, self._rule = layout, rule = spec.layout, spec.rule
+        layout, rule = spec.layout, spec.rule
+        self._layout = layout
         self._dtype = str(spec.dtype).removeprefix("torch.")
         self._apply = next(apply for kind, apply in _RULES.items() if isinstance(rule, kind))
         self._decays_gradient = isinstance(rule, RowwiseAdagrad) and not rule.decoupled

@@ -11,6 +11,11 @@ from trainloop.utils import distributed
 from trainloop.utils.checks import check_choice
 
 
+def badness(score: float, mode: str) -> float:
+    """The score on a scale where less is better."""
+    return score if mode == "min" else -score
+
+
 class Monitor(Callback, ABC):
     """Hands ``judge`` each new score: after the evaluation, and once for each training position."""
 
@@ -26,8 +31,8 @@ class Monitor(Callback, ABC):
         """Act on a new score, which is the same on all ranks."""
 
     def badness(self, score: float) -> float:
-        """The score on a scale where less is better."""
-        return score if self.mode == "min" else -score
+        """The badness of a score under this monitor's mode."""
+        return badness(score, self.mode)
 
     def on_train_start(self, state: State, unit: Any) -> None:
         if not state.resumed:
@@ -35,8 +40,7 @@ class Monitor(Callback, ABC):
 
     def on_train_epoch_end(self, state: State, unit: Any) -> None:
         schedule = state.schedule
-        never_evaluates = not (schedule.evaluate_every_n_steps or schedule.evaluate_every_n_epochs)
-        if never_evaluates or (self._watches_training and not schedule.evaluations_owed(state.position)):
+        if not schedule.evaluates or (self._watches_training and not schedule.evaluations_owed(state.position)):
             self._consider(state, unit, state.train_state)
 
     def on_eval_end(self, state: State, unit: Any) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from math import inf, isnan
 from typing import Any, Literal
 
-from trainloop.callbacks._monitor import Monitor
+from trainloop.callbacks._monitor import Monitor, badness
 from trainloop.callbacks._signals import suspend_on_signals
 from trainloop.checkpoint import (
     Checkpoint,
@@ -151,13 +151,13 @@ class Checkpointer(Monitor):
             note_end(unit, self._newest)
 
     def _checkpoint_to_resume(self) -> Checkpoint | None:
-        checkpoints = self.folder.checkpoints()
         if not self._resume and not self.folder.is_unused():
             raise FileExistsError(
                 f"{self.dirpath} holds checkpoints, and resume=False would overwrite them. "
                 "Use another folder, delete this one, or pass resume=True."
             )
-        self._newest = self.folder.first_whole(each for each in checkpoints if each.label.resumable)
+        self._newest = self.folder.first_whole(each for each in self.folder.checkpoints() if each.label.resumable)
+        # Listed again, now without those that have just been found damaged.
         ranked = self._ranked(self.folder.checkpoints())
         self._best_scores = [each.label.score for each in ranked if each.label.score is not None]
         return self._newest
@@ -206,7 +206,7 @@ class Checkpointer(Monitor):
 def _ranked(checkpoints: list[Checkpoint], monitor: str | None, mode: str) -> list[Checkpoint]:
     """Those with a score under ``monitor``, one for each step. The best come first, and of equals the earliest."""
     scored = {
-        each.label.step: (score if mode == "min" else -score, each.label.step, each)
+        each.label.step: (badness(score, mode), each.label.step, each)
         for each in reversed(checkpoints)
         if (score := each.label.score) is not None and each.label.monitor == monitor
     }

@@ -32,7 +32,7 @@ class Logger(WholeRunCallback, ABC):
         self.every_n_steps = every_n_steps
         self._state: State | None = None
         self._mark: Any = None
-        self._marker = 0
+        self._logged_up_to = 0
         self._samples = self._waiting = self._busy = 0.0
 
     def open(self, *, new_run: bool, mark: Any) -> None:
@@ -79,7 +79,7 @@ class Logger(WholeRunCallback, ABC):
             "samples_per_second": self._samples * distributed.world_size() / self._busy,
             "data_wait_share": self._waiting / self._busy,
         }
-        logged, self._marker = state.logged_since(self._marker)
+        logged, self._logged_up_to = state.logged_since(self._logged_up_to)
         self._write_passes(state)
         self.write(dict(zip(PLACE_KEYS, place, strict=True)) | logged | self._rates | speed)
         self._begin_row()
@@ -88,7 +88,8 @@ class Logger(WholeRunCallback, ABC):
         self._begin_row()
         # A finished run will write nothing again, so all that came after its last checkpoint stays.
         finished = state.should_stop or state.schedule.stop_reason(state.position)
-        mark, self._marker = self._mark if state.resumed and not finished else None, 0
+        mark = self._mark if state.resumed and not finished else None
+        self._logged_up_to = 0
         state.exit_stack.callback(setattr, self, "_mark", None)
         if distributed.rank() == 0:
             self.open(new_run=bool(state.train_state) and state.position.steps == 0, mark=mark)

@@ -309,7 +309,7 @@ class AutoUnit(TrainUnit[T], EvalUnit[T], PredictUnit[T]):
 
 def _value_of_last_epoch(state: State, name: str | None) -> float | None:
     """The epoch's last result under ``name``. None if it had none, so that it uses up no patience."""
-    evaluates = state.schedule.evaluate_every_n_steps or state.schedule.evaluate_every_n_epochs
+    evaluates = state.schedule.evaluates
     name = name or ("eval/loss" if evaluates else "train/loss")
     epoch_start = state.position.steps - state.active_state.steps_in_last_pass
     rows = list(takewhile(lambda row: row["step"] > epoch_start, reversed(state.history)))

@@ -52,11 +52,11 @@ class Gradients:
         if self._fused:
             return self._fused.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
         grads = [each.grad for each in self.parameters() if each.grad is not None]
-        norm: Any = torch.nn.utils.get_total_norm([grad.values() if grad.is_sparse else grad for grad in grads])
-        norm = norm.full_tensor() if distributed.is_dtensor(norm) else norm
+        values = [grad.values() if grad.is_sparse else grad for grad in grads]
+        norm = distributed.whole(torch.nn.utils.get_total_norm(values))
         if (factor := max_norm / (norm.item() + 1e-6)) < 1:
             self.scale(factor)
-        return norm  # type: ignore[no-any-return]
+        return norm
 
     def clip_value(self, limit: float) -> None:
         """Clip each element to ``[-limit, limit]``."""

@@ -139,6 +139,7 @@ def _ranks_with_a_batch(has_batch: bool) -> int:
 
 
 def _announce(number: int, *_: Any) -> None:
+    """``_exchange`` as a forward pre-hook, whose result would replace the module's input."""
     _exchange(number)
 
 

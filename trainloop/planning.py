@@ -22,7 +22,7 @@ def plan_run(state: State) -> None:
     for phase in state.phases.values():
         phase.feed.read_length()
     replan(state)
-    other = state.eval_state or state.predict_state
+    other = state._other_state
     if other and state.position.steps == 0:
         state._eval_steps_before = other.progress.num_steps_completed
     # A lone evaluation or prediction is a run that owes one pass.
@@ -31,7 +31,7 @@ def plan_run(state: State) -> None:
 
 def replan(state: State) -> None:
     """Make the schedule again from the lengths that are known now. Under several ranks, this is a collective."""
-    train, other = state.train_state, state.eval_state or state.predict_state
+    train, other = state.train_state, state._other_state
     state.schedule = Schedule(
         train_length=_shortest(train.feed.length) if train else 0,
         eval_length=other.feed.length if other else 0,

@@ -133,6 +133,18 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
+def whole(tensor: Any) -> torch.Tensor:
+    """The tensor itself, or a ``DTensor`` gathered from all ranks."""
+    gathered: torch.Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return gathered
+
+
+def block_of(rows: int, rank: int, ranks: int) -> range:
+    """The rows that a rank holds of a tensor that is split as ``Shard(0)`` splits it. The last may have none."""
+    size = -(-rows // ranks)
+    return range(min(rows, rank * size), min(rows, (rank + 1) * size))
+
+
 def warn_of_unsynchronised(modules: dict[str, torch.nn.Module]) -> None:
     """Point out trainable parameters that neither DDP nor FSDP keeps equal across the ranks."""
     if world_size() == 1:

@@ -86,6 +86,11 @@ class Schedule:
         """The steps of an evaluation, given the loader's length."""
         return min(_limit(self.eval_length), self.eval_steps_allowed)
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether any cadence calls for evaluations."""
+        return bool(self.evaluate_every_n_steps or self.evaluate_every_n_epochs)
+
     def evaluations_owed(self, at: Position) -> int:
         """How many evaluations have fallen due and are not finished."""
         return int(self._evaluations_due(at.steps, at.epochs)) - at.evaluations

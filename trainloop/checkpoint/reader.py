@@ -15,8 +15,9 @@ import torch
 
 from trainloop.checkpoint.folder import Checkpoint, Folder
 from trainloop.checkpoint.tensor_file import TensorFile
-from trainloop.checkpoint.tree import Stored, StoredSparse, block_of, decode, is_split
+from trainloop.checkpoint.tree import Stored, StoredSparse, decode, is_split
 from trainloop.utils import distributed
+from trainloop.utils.distributed import block_of
 
 
 class Reader(ExitStack):

@@ -46,12 +46,6 @@ class Snapshot:
         return Snapshot(self.text, copies, self.split, self.aliases)
 
 
-def block_of(rows: int, rank: int, ranks: int) -> range:
-    """The rows that a rank holds of a tensor that is split as ``Shard(0)`` splits it."""
-    size = -(-rows // ranks)
-    return range(min(rows, rank * size), min(rows, (rank + 1) * size))
-
-
 def is_split(tensor: Any) -> bool:
     """Whether this is a ``DTensor`` of which each rank holds a part."""
     return distributed.is_dtensor(tensor) and not all(placement.is_replicate() for placement in tensor.placements)
@@ -132,7 +126,7 @@ class _Encoder:
 
 
 def _is_split_by_rows(tensor: Any, local: torch.Tensor) -> bool:
-    own_rows = block_of(tensor.shape[0], distributed.rank(), distributed.world_size())
+    own_rows = distributed.block_of(tensor.shape[0], distributed.rank(), distributed.world_size())
     return len(tensor.placements) == 1 and local.shape == (len(own_rows), *tensor.shape[1:])
 
 

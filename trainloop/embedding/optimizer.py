@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _glob
 from trainloop.embedding import state
 from trainloop.embedding.store import Store
 from trainloop.embedding.tables import EmbeddingTables
-from trainloop.utils.distributed import world_size
+from trainloop.utils.distributed import whole, world_size
 
 
 class FusedOptimizer(Optimizer):
@@ -131,7 +131,7 @@ class FusedOptimizer(Optimizer):
         gradients_by_type: dict[type, list[Tensor]] = {}  # FSDP's sharded gradients do not mix with plain ones.
         for gradient in self._dense_gradients():
             gradients_by_type.setdefault(type(gradient), []).append(gradient)
-        norms = [float(state.whole(nn.utils.get_total_norm(gradients))) for gradients in gradients_by_type.values()]
+        norms = [float(whole(nn.utils.get_total_norm(gradients))) for gradients in gradients_by_type.values()]
         total = (sum(norm * norm for norm in norms) + sum(store.squared_norm() for store in self._stores)) ** 0.5
         factor = max_norm / (total + 1e-6)
         if not factor >= 1:

@@ -21,7 +21,7 @@ from trainloop.embedding.bags import Bags, Column, Message, divide_means, join, 
 from trainloop.embedding.buckets import route
 from trainloop.embedding.exchange import all_to_all, exchange, sum_partials
 from trainloop.embedding.table import Layout, Table
-from trainloop.utils.distributed import rank, world_size
+from trainloop.utils.distributed import block_of, is_dtensor, rank, world_size
 
 
 class _Input(IntEnum):
@@ -49,16 +49,12 @@ class Sharding:
         self._layout = layout
         # A mean needs the length of the whole bag, so the rank that has the sample divides.
         self.local_layout = Layout(replace(table, pooling=table.pooling and "sum") for table in layout.tables)
-        self._blocks = [self._block(rows) for rows in layout.rows]
+        self._blocks = [len(block_of(rows, 0, self.size)) for rows in layout.rows]
         self._id_type = torch.int32 if max(self._blocks) * self.size < 2**31 else torch.int64
-
-    def _block(self, rows: int) -> int:
-        return -(-rows // self.size)
 
     def held(self, table: Table) -> range:
         """The rows of a table that this rank holds. The last ranks may have none."""
-        block = self._block(table.rows)
-        return range(min(self.rank * block, table.rows), min((self.rank + 1) * block, table.rows))
+        return block_of(table.rows, self.rank, self.size)
 
     def agree_on(self, seed: int) -> int:
         """Rank 0's seed, if all ranks declared the same tables."""
@@ -87,7 +83,7 @@ class Sharding:
 
     def splits_alike(self, tensor: Any) -> bool:
         """Whether this is a ``DTensor`` whose local part is this rank's rows."""
-        if not hasattr(tensor, "placements"):
+        if not is_dtensor(tensor):
             return False
         return tensor.device_mesh.mesh.tolist() == list(range(self.size)) and bool(tensor.placements[0].is_shard(0))
 

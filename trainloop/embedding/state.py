@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainloop.embedding.memory import alias
 from trainloop.embedding.store import Store
-from trainloop.utils.distributed import rank, world_size
+from trainloop.utils.distributed import is_dtensor, rank, whole, world_size
 
 
 class Slot(NamedTuple):
@@ -33,7 +33,7 @@ class Slot(NamedTuple):
     def fault(self, saved: Any) -> str | None:
         """Why ``saved`` cannot be loaded, if it cannot."""
         name = self.store.blueprint.layout.tables[self.table].name
-        if hasattr(saved, "device_mesh") and not _is_of_this_rank(saved.device_mesh):
+        if is_dtensor(saved) and not _is_of_this_rank(saved.device_mesh):
             return (
                 f"What was saved for table {name!r} holds only the rows of another rank. Save with a Checkpointer, "
                 "or call full_tensor() on each value of the state dict, on all ranks, before one of them saves it."
@@ -61,9 +61,3 @@ def _is_of_this_rank(mesh: Any) -> bool:
     """A mesh that was pickled still has the coordinate of the rank that saved it."""
     ranks, coordinate = mesh.mesh, mesh.get_coordinate()
     return ranks.numel() <= world_size() and coordinate is not None and int(ranks[tuple(coordinate)]) == rank()
-
-
-def whole(tensor: Any) -> Tensor:
-    """The tensor itself, or a ``DTensor`` gathered from all ranks."""
-    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return gathered

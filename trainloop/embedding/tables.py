@@ -18,7 +18,7 @@ from trainloop.embedding.rules import Rule
 from trainloop.embedding.sharding import Sharding
 from trainloop.embedding.store import Blueprint, Store
 from trainloop.embedding.table import Layout, Table
-from trainloop.utils.distributed import join_if_launched, world_size
+from trainloop.utils.distributed import join_if_launched, whole, world_size
 
 
 class EmbeddingTables(nn.Module):
@@ -130,7 +130,7 @@ class EmbeddingTables(nn.Module):
 
         Under a process group every rank must call this, and each gets whole tables.
         """
-        weights = [state.whole(slot.view()).to(self.anchor.dtype, copy=True) for slot in self._slots("").values()]
+        weights = [whole(slot.view()).to(self.anchor.dtype, copy=True) for slot in self._slots("").values()]
         return PlainTables(self._store.blueprint.layout, weights).train(self.training)
 
     def extra_repr(self) -> str:
